@@ -1,0 +1,96 @@
+"""A model's class names, and the way from what a user wrote to a class index."""
+
+import difflib
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from evo_attack.errors import InputError, listed, require_integer
+
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,9})(?:[.,]0+)?")
+
+
+def _key(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+
+
+class Classes:
+    """The names of a model's classes in the order of its outputs; empty where they are unknown.
+
+    A name such as "tench, Tinca tinca" also answers to each of its parts, and to its alias.
+    """
+
+    def __init__(self, names: Iterable[object] = (), aliases: Sequence[str] = ()) -> None:
+        self.names = tuple(str(name) for name in names)
+        self._aliases = aliases
+
+    @classmethod
+    def given(cls, classes: int | str | Path | Sequence[str]) -> "Classes":
+        """From a count, a list, a file, or text with commas between the names."""
+        if isinstance(classes, str) and classes.isdecimal():
+            classes = int(classes)
+        if isinstance(classes, int):
+            require_integer("classes", classes, least=2)
+            return cls(range(classes))
+        if isinstance(classes, str) and "," in classes:
+            return cls(name.strip() for name in classes.split(","))
+        return cls(_read_names(Path(classes)) if isinstance(classes, str | Path) else classes)
+
+    def name(self, index: int) -> str:
+        """The short name of a class, for display."""
+        return self.names[index].split(",")[0] if 0 <= index < len(self.names) else str(index)
+
+    def indices(self, written: Sequence[str], where: str) -> list[int]:
+        """The class that each name or number stands for. `where` names their origin in errors."""
+        distinct = dict.fromkeys(written)
+        # Numbers are names only if all are: a model's classes may be called 1, 2 and 5.
+        all_named = all(_key(text) in self._lookup for text in distinct)
+        found = {text: self._index(text, all_named, where) for text in distinct}
+        return [found[text] for text in written]
+
+    @cached_property
+    def _lookup(self) -> dict[str, set[int]]:
+        parts: dict[str, set[int]] = defaultdict(set)
+        whole: dict[str, set[int]] = defaultdict(set)
+        for index, name in [*enumerate(self.names), *enumerate(self._aliases)]:
+            whole[_key(name)].add(index)
+            for part in name.split(","):
+                parts[_key(part)].add(index)
+        return {**parts, **whole}
+
+    def _index(self, text: str, numbers_are_names: bool, where: str) -> int:
+        number = _WHOLE_NUMBER.fullmatch(text.strip())
+        if number and not numbers_are_names:
+            return int(number[1])
+        if not self.names:
+            raise InputError(
+                f"{where}: {text!r} is not a class number, and the model has no class names. "
+                "Give the names in the model's order (classes= or --classes), or use the "
+                "model's own predictions (labels='predicted' or --labels predicted)."
+            )
+        matches = sorted(self._lookup.get(_key(text), ()))
+        if len(matches) > 1:
+            raise InputError(f"{where}: {text!r} names classes {listed(matches)}. Use the number.")
+        if not matches:
+            close = difflib.get_close_matches(_key(text), self._lookup)
+            hint = f"Closest: {listed(close)}." if close else f"It has: {listed(self.names, 10)}."
+            raise InputError(f"{where}: the model has no class {text!r}. {hint}")
+        return matches[0]
+
+
+def _read_names(path: Path) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        names = json.loads(text) if path.suffix.lower() == ".json" else text.strip().splitlines()
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read class names from {path} as UTF-8: {error}") from error
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{path} must hold a list of class names.")
+    names = [name.strip() for name in names]
+    if "" in names or len(names) < 2:
+        raise InputError(f"{path} must hold one name per class, with no empty line between them.")
+    return names

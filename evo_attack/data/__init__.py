@@ -1,0 +1,1 @@
+"""From files and arrays to uint8 tensors, and back."""

@@ -1,0 +1,114 @@
+"""Images that come as arrays: their scale follows from the dtype, their layout from the shape."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evo_attack.data.pictures import fitted, to_picture
+from evo_attack.data.source import ImageSource
+from evo_attack.errors import InputError, listed
+from evo_attack.image_format import ImageFormat, Shape
+
+_ROUNDING_SLACK = 0.5 / 255
+_LAYOUTS = {2: ("HW",), 3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}
+_VALUES_PER_CHECK = 2**24
+
+
+def to_uint8(values: Any) -> Tensor:
+    """A CPU tensor of 8-bit levels, which may share memory with `values`."""
+    if not isinstance(values, Tensor):
+        if values.dtype.kind not in "buif":
+            raise InputError(f"Images must be numbers, not {values.dtype}.")
+        values = torch.from_numpy(np.array(values, values.dtype.newbyteorder("="), order="C"))
+    values = values.detach().cpu()
+    if values.dtype == torch.uint8:
+        return values
+    if values.dtype == torch.uint16:
+        values = values.float() / 65535
+    elif values.dtype != torch.bool and not values.is_floating_point():
+        raise InputError(
+            f"Images of {values.dtype} have no fixed scale. Convert them to uint8 (0 to 255) or "
+            "to floats in [0, 1]."
+        )
+    values = values.float()
+    _check_unit_range(*(float(bound) for bound in values.aminmax()))
+    return (values * 255).round_().clamp_(0, 255).to(torch.uint8)
+
+
+def _check_unit_range(low: float, high: float) -> None:
+    if not np.isfinite([low, high]).all():
+        raise InputError("The images hold NaN or infinite values.")
+    found = f"Float images must lie in [0, 1], but these run from {low:.3g} to {high:.3g}."
+    if low < -_ROUNDING_SLACK:
+        raise InputError(
+            f"{found} They look normalised: pass plain pixels, and give the normalisation to the "
+            "model (mean= and std=, or --mean and --std)."
+        )
+    if high > 1 + _ROUNDING_SLACK:
+        raise InputError(f"{found} If their scale is 0 to 255, divide by 255 or convert to uint8.")
+
+
+def find_layout(shape: tuple[int, ...], image_format: ImageFormat, count: int | None) -> str:
+    """The meaning of each axis, such as "NHWC". `count` is the number of labels, if known."""
+    layouts = [name for name in _LAYOUTS.get(len(shape), ()) if _sizes(shape, name)[1] in (1, 3)]
+    if not layouts or 0 in shape:
+        raise InputError(
+            f"An array of shape {shape} holds no grey or colour images. "
+            "Expected (N, C, H, W) or (N, H, W, C), with 1 or 3 channels."
+        )
+    channels = image_format.shape[0] if image_format.shape else image_format.likely_channels
+    for fits in (
+        lambda sizes: sizes[1:] == image_format.shape,
+        lambda sizes: sizes[0] == count,
+        lambda sizes: sizes[1] == channels,
+        lambda sizes: min(sizes[2:]) > 3,
+    ):
+        layouts = [name for name in layouts if fits(_sizes(shape, name))] or layouts
+    readings = {_sizes(shape, name) for name in layouts}
+    # Two readings that give the same sizes differ only by transposing three colour channels.
+    harmless = len(readings) == 1 and (min(readings)[1] == 1 or image_format.shape is not None)
+    if len(layouts) > 1 and not harmless:
+        raise InputError(
+            f"An array of shape {shape} is ambiguous: its axes could be {listed(layouts)}. Pass "
+            "(N, C, H, W), and if need be give the model its shape (shape= or --shape)."
+        )
+    return layouts[0]
+
+
+def _sizes(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    return tuple(shape[layout.index(axis)] if axis in layout else 1 for axis in "NCHW")
+
+
+def as_nchw(images: Tensor, layout: str) -> Tensor:
+    order = [layout.index(axis) for axis in "NCHW" if axis in layout]
+    return images.permute(order).reshape(_sizes(tuple(images.shape), layout))
+
+
+class ArraySource(ImageSource):
+    """Anything with a `shape` whose first axis can be sliced."""
+
+    def __init__(
+        self, array: Any, image_format: ImageFormat, count: int | None, limit: int | None
+    ) -> None:
+        self._array, self._format = array, image_format
+        self._layout = find_layout(tuple(array.shape), image_format, count)
+        self.total, channels, height, width = _sizes(tuple(array.shape), self._layout)
+        self.shape: Shape = image_format.shape or (channels, height, width)
+        self.names = [str(index) for index in range(self.total)[:limit]]
+        if array.dtype not in (torch.uint8, np.uint8):
+            step = max(1, _VALUES_PER_CHECK // (channels * height * width))
+            for start in range(0, len(self), step):
+                self._levels(start, min(start + step, len(self)))
+
+    def images(self, start: int, stop: int) -> Tensor:
+        images = self._levels(start, stop)
+        if images.shape[1:] == self.shape:
+            return images.clone(memory_format=torch.contiguous_format)
+        resized = [fitted(to_picture(image), self.shape, self._format) for image in images]
+        return torch.stack(resized).contiguous()
+
+    def _levels(self, start: int, stop: int) -> Tensor:
+        part = self._array[start:stop] if "N" in self._layout else self._array[:]
+        return as_nchw(to_uint8(part), self._layout)

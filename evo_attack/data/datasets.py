@@ -1,0 +1,80 @@
+"""Images that come one by one: a torch or Hugging Face dataset, or a list."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from evo_attack.classes import Classes
+from evo_attack.data.arrays import ArraySource
+from evo_attack.data.labels import to_indices
+from evo_attack.data.pictures import as_viewed, open_picture
+from evo_attack.data.source import ImageSource
+from evo_attack.errors import InputError, described
+from evo_attack.image_format import ImageFormat, shape_text
+
+
+class DatasetSource(ImageSource):
+    """Each item is an image, an (image, label) pair, or a mapping with those keys."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        image_format: ImageFormat,
+        classes: Classes,
+        limit: int | None,
+        own_labels: bool,
+    ) -> None:
+        self._dataset, self._format, self._classes = dataset, image_format, classes
+        self._own_labels, self.total = own_labels, len(dataset)
+        if not self.total:
+            raise InputError("There are no images.")
+        self.names = [str(index) for index in range(self.total)[:limit]]
+        channels, height, width = self._item(0)[0].shape
+        self.shape = (channels, height, width)
+
+    def images(self, start: int, stop: int) -> Tensor:
+        return self.read(start, stop)[0]
+
+    def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
+        images, labels = zip(*map(self._item, range(start, stop)), strict=True)
+        for index, image in enumerate(images, start):
+            if image.shape != self.shape:
+                raise InputError(
+                    f"Image {index} is {shape_text(image.shape)}, but image 0 is "
+                    f"{shape_text(self.shape)}. Give the model its shape (shape=)."
+                )
+        if self._own_labels and labels[0] is not None:
+            return torch.stack(images), to_indices(labels, self._classes)
+        return torch.stack(images), None if self.labels is None else self.labels[start:stop]
+
+    def _item(self, index: int) -> tuple[Tensor, Any]:
+        try:
+            image, label = _image_and_label(self._dataset[index])
+            if isinstance(image, str | Path):
+                image = open_picture(Path(image))
+            if isinstance(image, Image.Image):
+                image = np.asarray(as_viewed(image))
+            array = image if isinstance(image, Tensor) else np.asarray(image)
+            source = ArraySource(array, self._format, count=1, limit=None)
+        except Exception as error:
+            cause = error if isinstance(error, InputError) else described(error)
+            raise InputError(f"Cannot read image {index}: {cause}") from error
+        if len(source) != 1:
+            raise InputError(f"Item {index} holds {len(source)} images, not one.")
+        return source.images(0, 1)[0], label.tolist() if isinstance(label, Tensor) else label
+
+
+def _image_and_label(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        keys = [key for key in ("image", "img", "pixel_values") if key in item]
+        if not keys:
+            raise InputError(f"it has no key `image`, only {', '.join(map(str, item))}.")
+        return item[keys[0]], item.get("label", item.get("labels"))
+    if isinstance(item, tuple | list):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None

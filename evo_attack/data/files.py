@@ -1,0 +1,100 @@
+"""Images that come as files."""
+
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evo_attack.data.pictures import IMAGE_SUFFIXES, fitted, open_picture
+from evo_attack.data.source import ImageSource
+from evo_attack.errors import InputError, listed
+from evo_attack.image_format import ImageFormat, Shape, shape_text
+
+
+def list_images(folder: Path) -> list[str]:
+    """The paths of the images below a folder, relative to it, with 2.png before 10.png."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot list the images in {folder}: {error}")
+
+    names = []
+    for parent, subfolders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(parent)
+        if here != folder and "run.json" in files:  # an earlier run's output is no input
+            subfolders.clear()
+            continue
+        subfolders[:] = [name for name in subfolders if not _is_clutter(here / name)]
+        names += [
+            (here / name).relative_to(folder).as_posix()
+            for name in files
+            if Path(name).suffix.lower() in IMAGE_SUFFIXES and not name.startswith(".")
+        ]
+    if not names:
+        raise InputError(f"There are no images in {folder}.")
+    return sorted(names, key=_natural_order)
+
+
+def _is_clutter(folder: Path) -> bool:
+    loops_back = folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
+    return folder.name.startswith((".", "__MACOSX", "@eaDir")) or loops_back
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name.casefold()), name
+
+
+class _Survey(NamedTuple):
+    size: tuple[int, int]
+    looks_grey: bool
+
+
+class FileSource(ImageSource):
+    """Decodes every file once on creation, so that a bad one is named before any query."""
+
+    def __init__(self, folder: Path, names: Sequence[str], image_format: ImageFormat) -> None:
+        self._folder, self.names, self._format = folder, names, image_format
+        with _decoders() as pool:
+            outcomes = list(pool.map(self._survey, names))
+        if faults := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+            raise InputError(f"Cannot read {len(faults)} image(s): {listed(faults)}.")
+        surveys = [outcome for outcome in outcomes if isinstance(outcome, _Survey)]
+        self.shape = image_format.shape or self._common_shape(surveys)
+
+    def images(self, start: int, stop: int) -> Tensor:
+        def load(name: str) -> Tensor:
+            return fitted(open_picture(self._folder / name), self.shape, self._format)
+
+        with _decoders() as pool:
+            return torch.stack(list(pool.map(load, self.names[start:stop]))).contiguous()
+
+    def _survey(self, name: str) -> _Survey | str:
+        try:
+            picture = open_picture(self._folder / name)
+        except InputError as error:
+            return str(error)
+        looks_grey = picture.mode == "L"
+        if not looks_grey and self._format.likely_channels == 1:
+            levels = np.asarray(picture)
+            looks_grey = bool((levels == levels[:, :, :1]).all())
+        return _Survey((picture.height, picture.width), looks_grey)
+
+    def _common_shape(self, surveys: list[_Survey]) -> Shape:
+        examples = {survey.size: name for survey, name in zip(surveys, self.names, strict=True)}
+        if len(examples) > 1:
+            sizes = [f"{shape_text(size)} ({name})" for size, name in examples.items()]
+            raise InputError(
+                f"The images differ in size: {listed(sizes, 3)}. The model does not say which it "
+                "takes, so give its shape, such as shape=(3, 224, 224) or --shape 3x224x224."
+            )
+        grey = self._format.likely_channels != 3 and all(survey.looks_grey for survey in surveys)
+        return (1 if grey else 3, *surveys[0].size)
+
+
+def _decoders() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8))

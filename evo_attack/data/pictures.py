@@ -1,0 +1,93 @@
+"""Single pictures: decoded as a viewer shows them, brought to a model's size, and saved."""
+
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps
+from torch import Tensor
+
+from evo_attack.errors import InputError
+from evo_attack.image_format import ImageFormat, Shape
+
+IMAGE_SUFFIXES = frozenset({
+    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png",
+    ".ppm", ".tif", ".tiff", ".webp",
+})  # fmt: skip
+MAX_PIXELS = 2**27
+"""The largest file that is decoded: above any phone's photo."""
+
+
+def open_picture(path: Path) -> Image.Image:
+    """The file's picture, in mode L or RGB."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            opened = Image.open(path)
+        with opened:
+            if opened.width * opened.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+            return as_viewed(opened)
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} ({error})") from error
+
+
+def as_viewed(picture: Image.Image) -> Image.Image:
+    """Upright, 8 bits deep, and on white where it is transparent."""
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode == "F":
+        raise InputError("floating-point pictures have no fixed scale; save it with 8 or 16 bits")
+    if picture.mode.startswith("I"):
+        levels = np.asarray(picture)
+        if levels.min() < 0 or levels.max() > 65535:
+            raise InputError("its values do not fit in 16 bits")
+        return Image.fromarray(np.rint(levels / 257).astype(np.uint8))
+    if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
+        try:
+            source, screen = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(picture, source, screen, outputMode="RGB") or picture
+        except ImageCms.PyCMSError as error:
+            raise InputError(f"its colour profile is broken: {error}") from error
+    mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+def fitted(picture: Image.Image, shape: Shape, image_format: ImageFormat) -> Tensor:
+    """The picture as a uint8 tensor of `shape`. One of the right size is not resampled."""
+    channels, height, width = shape
+    picture = picture.convert("L" if channels == 1 else "RGB")
+    if picture.size != (width, height):
+        size = _size_before_crop(picture.size, (width, height), image_format.resize)
+        picture = picture.resize(size, Image.Resampling[image_format.interpolation.upper()])
+        left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
+        picture = picture.crop((left, top, left + width, top + height))
+    return torch.from_numpy(np.array(picture)).view(height, width, channels).permute(2, 0, 1)
+
+
+def _size_before_crop(
+    size: tuple[int, int], wanted: tuple[int, int], resize: int | tuple[int, int] | None
+) -> tuple[int, int]:
+    if isinstance(resize, tuple):
+        return resize[1], resize[0]
+    if resize is not None:
+        return size[0] * resize // min(size), size[1] * resize // min(size)
+    scale = max(wanted[0] / size[0], wanted[1] / size[1])
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def to_picture(image: Tensor) -> Image.Image:
+    """From a uint8 (C, H, W) tensor."""
+    return Image.fromarray(image.permute(1, 2, 0).squeeze(2).cpu().numpy())
+
+
+def save_png(image: Tensor, path: Path) -> None:
+    to_picture(image).save(path, "PNG", compress_level=1)
+
+
+def read_png(path: Path) -> Tensor:
+    picture = open_picture(path)
+    return fitted(picture, (len(picture.mode), picture.height, picture.width), ImageFormat())

@@ -1,0 +1,41 @@
+"""What the package raises and warns, and the checks that settings share."""
+
+from collections.abc import Collection, Sequence
+from numbers import Integral
+
+
+class EvoAttackError(Exception):
+    """A fault whose message names its cause. The command line prints it without a traceback."""
+
+
+class InputError(EvoAttackError, ValueError):
+    """A model, image, label or setting that cannot be used as given."""
+
+
+class ModelError(EvoAttackError, RuntimeError):
+    """The model failed while it was being asked."""
+
+
+class EvoAttackWarning(UserWarning):
+    """Something that puts a run's figures in doubt."""
+
+
+def require_integer(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def listed(items: Sequence[object], most: int = 5) -> str:
+    """The first few items, for a message."""
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def described(error: BaseException) -> str:
+    """Somebody else's exception as a short phrase."""
+    return f"{type(error).__name__}: {str(error).strip()[:500]}"

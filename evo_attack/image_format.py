@@ -1,0 +1,28 @@
+"""What a model says about the images that it takes."""
+
+from dataclasses import dataclass
+
+Shape = tuple[int, int, int]
+"""Channels, height, width."""
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """How an image of another size is brought to a model's.
+
+    Attributes:
+        shape: The model's input, or None where the model does not say.
+        resize: Before the central crop, the length of the shorter side, or a height and width
+            to squash to. None is the least size that covers `shape`.
+        interpolation: The name of one of Pillow's resampling filters.
+        likely_channels: A guess for a model with no `shape`, followed only if nothing is lost.
+    """
+
+    shape: Shape | None = None
+    resize: int | tuple[int, int] | None = None
+    interpolation: str = "bicubic"
+    likely_channels: int | None = None
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,1 @@
+"""From a spec to a model that takes plain pixels."""

@@ -1,0 +1,91 @@
+"""Finding the table of scores in whatever a model returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evo_attack.errors import InputError
+from evo_attack.models.model import Model
+
+_USUAL_KEYS = ("logits", "scores", "probabilities", "probs", "log_probs")
+
+
+def score_table(returned: Any, count: int, model: Model) -> Tensor:
+    """(count, columns) scores in the model's own dtype. Bare labels become one-hot rows."""
+    scores = _as_tensor(_chosen(returned, count, model.output_key))
+    if scores is None:
+        raise InputError(f"The model returned {type(returned).__name__}, not a table of scores.")
+    shape = tuple(scores.shape)
+    if count == 1 and shape[:1] != (1,):  # squeezed by the model
+        scores = scores[None]
+    if not _is_table(scores, count):
+        raise InputError(
+            f"The model returned shape {shape} for {count} image(s); "
+            "a classifier returns one row of scores per image."
+        )
+    scores = scores.reshape(count, -1)
+    named = len(model.class_names)
+    if scores.shape[1] == 1 and not scores.is_floating_point() and model.outputs != "logits":
+        return _one_hot(scores[:, 0], 2 if scores.dtype == torch.bool else named)
+    if named and max(scores.shape[1], 2) != named:
+        raise InputError(f"The model has {scores.shape[1]} outputs, but {named} class names.")
+    return scores
+
+
+def _chosen(returned: Any, count: int, key: str | None) -> Any:
+    if isinstance(returned, Tensor):
+        return returned
+    if hasattr(returned, "_asdict"):
+        returned = returned._asdict()
+    if isinstance(returned, Mapping):
+        parts = {str(name): part for name, part in returned.items()}
+    elif isinstance(returned, tuple) or (
+        isinstance(returned, list) and any(isinstance(part, Tensor) for part in returned)
+    ):
+        parts = {str(position): part for position, part in enumerate(returned)}
+    else:
+        return getattr(returned, key or "logits", returned)
+
+    tables = {
+        name: tensor
+        for name, part in parts.items()
+        if (tensor := _as_tensor(part)) is not None and _is_table(tensor, count)
+    }
+    if key is None:
+        usual = [name for name in _USUAL_KEYS if name in tables]
+        key = usual[0] if usual else next(iter(tables)) if len(tables) == 1 else None
+    if key in parts:
+        return parts[key]
+    choices = ", ".join(f"{name} {tuple(table.shape)}" for name, table in tables.items())
+    raise InputError(
+        "The model returns several things. Say which holds the class scores with output_key= or "
+        f"--output-key. Choices: {choices or 'none has one row per image'}."
+    )
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return torch.from_numpy(np.array(value))
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _is_table(scores: Tensor, count: int) -> bool:
+    wide_axes = sum(size > 1 for size in scores.shape[1:])
+    return scores.shape[:1] == (count,) and wide_axes <= 1 and scores.numel() > 0
+
+
+def _one_hot(labels: Tensor, classes: int) -> Tensor:
+    if not classes:
+        raise InputError(
+            "The model returns one whole number per image. If that is a label, give the number "
+            "of classes or their names (classes= or --classes); if a score, set outputs to logits."
+        )
+    if labels.min() < 0 or labels.max() >= classes:
+        raise InputError(f"The model returned a label outside 0 to {classes - 1}.")
+    return torch.nn.functional.one_hot(labels.long(), classes).float()

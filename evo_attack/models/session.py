@@ -1,0 +1,153 @@
+"""A model made ready on a device, for the length of one run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from evo_attack.errors import EvoAttackError, InputError, ModelError, described
+from evo_attack.image_format import shape_text
+from evo_attack.models.borrowing import Loan
+from evo_attack.models.model import Model
+from evo_attack.models.outputs import score_table
+
+
+class Session:
+    """Calls the network with its normalisation, in its precision and its fastest layout.
+
+    Attributes:
+        device: Where the caller keeps its tensors, and where scores come back.
+        rounding: The relative error to expect between two answers to the same image.
+    """
+
+    def __init__(self, model: Model, device: torch.device, loan: Loan, compile: bool) -> None:
+        self.model, self.device = model, device
+        self.layout = torch.contiguous_format
+        self.network_device = device
+        self.rounding = 1e-4 if device.type == "cpu" else 5e-3  # GPUs convolve in TF32
+        self._loan, self._compile = loan, compile
+        self._call = self._first_call
+        self._dtype = torch.float32
+        if isinstance(model.network, nn.Module):
+            loan.borrow(model.network)
+            loan.move(device)
+            self._dtype = _input_dtype(model.network)
+        if device.type == "cpu":
+            _keep_freed_memory()
+        self._normalise = any(model.mean) or any(value != 1 for value in model.std)
+        self._mean = torch.tensor(model.mean, device=device).view(-1, 1, 1)
+        self._std = torch.tensor(model.std, device=device).view(-1, 1, 1)
+
+    def scores(self, images: Tensor) -> Tensor:
+        """(N, columns) outputs, float32 or wider, for uint8 or [0, 1] float NCHW images."""
+        # Always a fresh tensor: a network may change its input in place.
+        inputs = images.to(torch.float32, memory_format=self.layout, copy=True)
+        if images.dtype == torch.uint8:
+            inputs /= 255
+        if self._normalise:
+            if max(len(self._mean), len(self._std)) > inputs.shape[1]:
+                raise InputError("mean and std have more values than the images have channels.")
+            inputs.sub_(self._mean).div_(self._std)
+        try:
+            returned = self._call(inputs.to(self.network_device, self._dtype))
+        except EvoAttackError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The model failed on {len(images)} image(s) of {shape_text(images.shape[1:])} "
+                f"({described(error)}). If it takes another size or fewer images at once, set "
+                "shape (--shape) or batch_size (--batch-size)."
+            ) from error
+        scores = score_table(returned, len(images), self.model)
+        for dtype in (self._dtype, scores.dtype):
+            if dtype.is_floating_point:
+                self.rounding = max(self.rounding, 4 * torch.finfo(dtype).eps)
+        wide = scores.dtype in (torch.float64, torch.int64, torch.int32)
+        # A copy, since a network may write its next answer into the same memory.
+        return scores.to(self.device, torch.float64 if wide else torch.float32, copy=True)
+
+    def fall_back(self, may_leave_device: bool) -> str | None:
+        """After a failed call, give up one optimisation and name it; None if there is none."""
+        if self.layout == torch.channels_last:
+            self._lay_out(torch.contiguous_format)
+            return "channels-last refused"
+        if (
+            may_leave_device
+            and self._call == self._first_call
+            and self.network_device.type != "cpu"
+        ):
+            self.network_device = torch.device("cpu")
+            self._loan.move(self.network_device)
+            return "GPU refused"
+        return None
+
+    def _first_call(self, inputs: Tensor) -> Any:
+        """Watching one real call tells what the network accepts, at no extra query."""
+        network = self.model.network
+        with self._loan.borrowing_all_called(), _ViewWatcher() as watcher:
+            returned = network(inputs)
+        if self._loan.has_convolutions and watcher.accepts_channels_last:
+            self._lay_out(torch.channels_last)
+        self._call = torch.compile(network, dynamic=True) if self._compile else network
+        return returned
+
+    def _lay_out(self, layout: torch.memory_format) -> None:
+        self.layout = layout
+        self._loan.lay_out(layout)
+
+
+@contextmanager
+def open_session(model: Model, device: str | None, compile: bool = False) -> Iterator[Session]:
+    """The user's modules are as they were when the block ends, however it ends."""
+    loan = Loan()
+    try:
+        yield Session(model, choose_device(device, model.network), loan, compile)
+    finally:
+        loan.give_back()
+
+
+def choose_device(name: str | None, network: object) -> torch.device:
+    if name is None:
+        weights = network.parameters() if isinstance(network, nn.Module) else ()
+        on_gpu = next((weight.device for weight in weights if weight.is_cuda), None)
+        return on_gpu or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise InputError(f"The device {name!r} cannot be used here: {reason}") from error
+
+
+def _keep_freed_memory() -> None:
+    """Spare each batch the page faults of fresh memory, which can cost a third of the time.
+
+    glibc returns freed memory to the system above twice the largest block (to 32 MB) yet freed.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
+def _input_dtype(network: nn.Module) -> torch.dtype:
+    floating = (weight.dtype for weight in network.parameters() if weight.is_floating_point())
+    return next(floating, torch.float32)
+
+
+class _ViewWatcher(TorchFunctionMode):
+    """Notices a `.view` that channels-last memory could not serve."""
+
+    accepts_channels_last = True
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func in (Tensor.view, Tensor.view_as, torch.ops.aten.view.default) and args[0].ndim == 4:
+            try:
+                other = torch.empty_like(args[0], memory_format=torch.channels_last)
+                func(other, *args[1:], **kwargs)
+            except RuntimeError:
+                self.accepts_channels_last = False
+        return result
