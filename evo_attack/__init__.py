@@ -1,0 +1,49 @@
+"""Evolutionary black-box attacks that show how an image classifier fails."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from evo_attack.errors import EvoAttackError, EvoAttackWarning, InputError, ModelError
+from evo_attack.methods import Pixel
+
+if TYPE_CHECKING:
+    from evo_attack.api import attack, load_images
+    from evo_attack.models.loading import load_model
+    from evo_attack.models.model import Model
+    from evo_attack.results import Result, Status
+
+# These import torch, so each is fetched when it is first used.
+_HOMES = {
+    "Model": "models.model",
+    "Result": "results",
+    "Status": "results",
+    "attack": "api",
+    "load_images": "api",
+    "load_model": "models.loading",
+}
+
+__all__ = [
+    "EvoAttackError",
+    "EvoAttackWarning",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Pixel",
+    "Result",
+    "Status",
+    "attack",
+    "load_images",
+    "load_model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("evo-attack")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

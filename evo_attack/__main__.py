@@ -1,0 +1,3 @@
+from evo_attack.cli import main
+
+main()

@@ -1,0 +1,108 @@
+"""The public verbs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from deap.base import Toolbox
+from torch import Tensor
+
+from evo_attack.classes import Classes
+from evo_attack.data.loading import open_images
+from evo_attack.errors import InputError
+from evo_attack.image_format import ImageFormat
+from evo_attack.methods import Method, Pixel
+from evo_attack.models.loading import load_model
+from evo_attack.randomness import private_global_generators
+from evo_attack.report.contact_sheet import write_contact_sheet
+from evo_attack.results import Result
+from evo_attack.runs.attack import AttackRun, Progress
+from evo_attack.runs.folder import new_run_folder
+from evo_attack.settings import Access, AttackSettings, EngineSettings
+
+
+def load_images(
+    images: Any, model: Any = None, *, labels: Any = None, limit: int | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Read images into memory, at the model's size.
+
+    Args:
+        images: A file, a folder, a labels file, an .npz, a demo: name, an array or a dataset.
+        model: Gives the size, and the class names that labels may use.
+        labels: As for `attack`.
+        limit: Take only the first so many.
+
+    Returns:
+        uint8 (N, C, H, W) images, and int64 (N,) labels or None.
+    """
+    image_format, classes = ImageFormat(), Classes()
+    if model is not None:
+        model = load_model(model)
+        image_format, classes = model.format, model.classes
+    with private_global_generators(seed=0):
+        source = open_images(images, labels, image_format, classes, limit)
+        return source.read(0, len(source))
+
+
+def attack(
+    model: Any,
+    images: Any,
+    labels: Any = None,
+    method: Method | None = None,
+    budget: int = 1000,
+    seed: int = 0,
+    *,
+    target: Any = None,
+    confidence: float | None = None,
+    access: Access = "scores",
+    max_queries: int | None = None,
+    limit: int | None = None,
+    batch_size: int | None = None,
+    unit_size: int | None = None,
+    device: Any = None,
+    compile: bool = False,
+    out: str | Path | None = None,
+    customise: Callable[[Toolbox], None] | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Search for a change to each image that fools the model, within the method's threat.
+
+    Args:
+        model: What `load_model` takes or returns.
+        images: What `load_images` takes. Paths and datasets are read a unit at a time.
+        labels: Class numbers or names, a labels file, or "predicted". None means those that
+            the images come with, or else the model's own predictions.
+        method: The threat and its search; `Pixel()` by default.
+        budget: The most queries per search, the clean and the confirming one included.
+        seed: Fixes the result on a given device.
+        target: The class to reach: one for all, one per image, "random", or "all" for one
+            search per image and wrong class. None accepts any wrong class.
+        confidence: Go on after the first flip, until the wrong class has this probability.
+            An image that flips but falls short is still a success, with its best confidence.
+        access: What the search may see: "scores", "top5" or "label".
+        max_queries: The most images that the whole run may send to the model.
+        limit: Attack only the first so many images.
+        batch_size: The most images in one call to the model.
+        unit_size: How many images are read and attacked together.
+        device: By default CUDA, where there is one.
+        compile: Run the model through `torch.compile`.
+        out: A new or empty folder for the results.
+        customise: Called with each unit's DEAP toolbox before it runs, to swap its operators.
+        progress: Called after each generation.
+    """
+    if isinstance(labels, Method) and method is None:
+        labels, method = None, labels
+    method = Pixel() if method is None else method
+    if not isinstance(method, Method):
+        raise InputError(f"method must be a method such as Pixel(pixels=1), not {method!r}.")
+    settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
+    engine = EngineSettings(batch_size, None if device is None else str(device), compile)
+    with new_run_folder(out, "attack") as folder:
+        model = load_model(model)
+        with private_global_generators(seed=0):
+            source = open_images(images, labels, model.format, model.classes, limit)
+        run = AttackRun(model, source, method, target, settings, engine, progress)
+        result = run.run(folder, customise)
+        if folder:
+            write_contact_sheet(folder)
+    return result

@@ -1,0 +1,100 @@
+"""One subcommand per method, with options and help taken from the method's dataclass."""
+
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from evo_attack.cli import options
+from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
+from evo_attack.methods import Method
+from evo_attack.settings import AttackSettings, EngineSettings
+
+if TYPE_CHECKING:
+    from evo_attack.results import Result
+
+Target = Annotated[
+    str | None,
+    Parameter(
+        group=options.SEARCH,
+        help="The class to reach, by number or name; `random`; or `all` for one search per wrong "
+        "class. By default any wrong class.",
+    ),
+]
+
+
+def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
+    def command(
+        model: options.ModelSpec,
+        images: options.ImagesSpec,
+        /,
+        *,
+        method: Method | None = None,
+        target: Target = None,
+        settings: Annotated[AttackSettings | None, options.flattened(options.SEARCH)] = None,
+        labels: options.Labels = None,
+        limit: options.Limit = None,
+        model_settings: options.ModelOptions = None,
+        engine: options.EngineOptions = None,
+        output: options.OutputOptions = None,
+    ) -> ExitCode:
+        from evo_attack.api import attack
+
+        output = output or options.Output()
+        with progress_bar(method_type.name) as progress:
+            result = attack(
+                options.load(model, model_settings),
+                images,
+                labels,
+                method or method_type(),
+                target=target,
+                limit=limit,
+                out=output.folder(method_type.name),
+                progress=progress,
+                **asdict(settings or AttackSettings()),
+                **asdict(engine or EngineSettings()),
+            )
+        summary = result.summary()
+        if output.json:
+            print(json.dumps(summary | {"folder": str(result.folder)}, indent=2))
+        else:
+            print_result(f"{summary['threat']} against {model}", result)
+        return ExitCode.RUN_FAILED if summary["errors"] else ExitCode.DONE
+
+    own_options: Any = Annotated[method_type | None, options.flattened(options.METHOD)]
+    command.__annotations__["method"] = own_options
+    command.__doc__ = (inspect.getdoc(method_type) or "").partition("\n\n")[0]
+    return command
+
+
+def print_result(title: str, result: "Result") -> None:
+    summary = result.summary()
+    within = f"within {summary['budget']:,} queries"
+    success = _rate(summary["fooled"], summary["attacked"])
+    if interval := summary["success_interval"]:
+        success += f", 95% interval {interval[0]:.1%} to {interval[1]:.1%}"
+    rows = [
+        ("Clean accuracy", _rate(summary["correct"], summary["answered"])),
+        (f"Fooled {within}", success),
+        (f"Robust accuracy {within}", _rate(summary["robust"], summary["images"])),
+    ]
+    if len(result) > summary["images"]:
+        reached = _rate(summary["images_fooled"], summary["correct"])
+        rows.insert(2, ("Images sent to at least one target", reached))
+    if summary["fooled"]:
+        median, mean = summary["median_queries_to_fool"], summary["mean_queries_to_fool"]
+        rows.append(("Queries per success", f"median {median:,.0f}, mean {mean:,.0f}"))
+        rows.append(("Confidence in the wrong class", f"mean {summary['mean_confidence']:.1%}"))
+    if summary["errors"]:
+        rows.append(("Errors", f"{summary['errors']:,}"))
+    rows.append(("Queries in all", f"{summary['queries']:,} in {summary['seconds']:,.1f} s"))
+    rows += [(f"Overhead: {cause}", f"{count:,}") for cause, count in summary["overhead"].items()]
+    print_table(title, rows)
+    print_closing(summary["notes"], result.folder)
+
+
+def _rate(count: int, total: int) -> str:
+    return f"{count:,} of {total:,}" + (f" ({count / total:.1%})" if total else "")

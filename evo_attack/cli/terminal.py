@@ -1,0 +1,77 @@
+"""What every command prints. Users' text is always printed as text, never as markup."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from enum import IntEnum
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from evo_attack.errors import EvoAttackWarning
+
+output = Console(highlight=False)
+messages = Console(stderr=True, highlight=False)
+
+
+class ExitCode(IntEnum):
+    DONE = 0
+    RUN_FAILED = 1
+    BAD_INPUT = 2
+    INTERRUPTED = 130
+
+
+def plain(text: object) -> Text:
+    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in str(text)))
+
+
+def complain(kind: str, message: str) -> None:
+    messages.print(Text.assemble((f"{kind}: ", "bold red"), plain(message)), soft_wrap=True)
+
+
+def print_table(title: str, rows: Iterable[Sequence[object]], headings: Sequence[str] = ()) -> None:
+    table = Table(show_header=bool(headings))
+    rows = list(rows)
+    for heading in headings or [""] * len(rows[0]):
+        table.add_column(plain(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    output.print(plain(title), style="bold", soft_wrap=True)
+    output.print(table)
+
+
+def print_closing(notes: Iterable[str], folder: object) -> None:
+    for note in notes:
+        output.print(Text.assemble(("Note: ", "yellow"), plain(note)), soft_wrap=True)
+    output.print(plain(f"Saved in {folder}"), soft_wrap=True)
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """The package's own warnings as plain sentences, the moment that they are raised."""
+    with warnings.catch_warnings(action="always", category=EvoAttackWarning):
+        usual = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *details: Any, **more: Any) -> None:
+            if issubclass(category, EvoAttackWarning):
+                complain("Warning", str(message))
+            else:
+                usual(message, category, *details, **more)
+
+        warnings.showwarning = show
+        yield
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[Any], None]]:
+    """A bar on standard error. What a model prints goes there too, so `--json` stays clean."""
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+    columns = (title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), "{task.description}")
+    bar = Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal)
+    with bar, redirect_stdout(sys.stderr):
+        task = bar.add_task("loading", total=None)
+        yield lambda now: bar.update(task, total=1, completed=now.fraction, description=str(now))

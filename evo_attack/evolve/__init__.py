@@ -1,0 +1,1 @@
+"""The generation loop and the operators that run on it."""

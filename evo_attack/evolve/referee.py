@@ -1,0 +1,206 @@
+"""The judge of an attack's searches. No method grades itself."""
+
+from collections.abc import Callable
+
+import torch
+from deap.base import Toolbox
+from torch import Tensor
+
+from evo_attack.answers import Answers
+from evo_attack.goals import Goal
+from evo_attack.oracle import Oracle
+
+REPEATS = 20
+"""How often an image is asked again once the model's answers are known to vary."""
+REPEATS_TO_FOOL = 19
+"""Nearly all, since a long search gives luck hundreds of tries."""
+REPEATS_TO_BE_RIGHT = 11
+
+Render = Callable[[Tensor, Tensor], Tensor]
+"""Maps a private copy of (N, C, H, W) originals, and one genome for each, to uint8 candidates."""
+Measure = Callable[[Goal, Tensor], Tensor]
+
+
+class Referee:
+    """Evaluates candidates, confirms successes and retires searches.
+
+    Attributes:
+        active: The rows still searching, in the order in which the toolbox holds them.
+        fooled: Per row, whether `adversarial` holds a confirmed success.
+        outputs: Per row, the model's numbers for that success, or else for the original.
+        moved: Per row, whether any candidate changed the margin.
+        exhausted: Per row, whether the search ran out of new candidates.
+        stale: Whether something learned about the model voids these searches.
+    """
+
+    def __init__(
+        self, oracle: Oracle, originals: Tensor, goal: Goal, clean_outputs: Tensor, active: Tensor
+    ) -> None:
+        self.oracle, self.originals, self.goal = oracle, originals, goal
+        self.clean = oracle.read(clean_outputs)
+        self.outputs = clean_outputs.clone()
+        self.adversarial = originals.clone()
+        self._clean_margin = goal.margin(self.clean.scores)
+        self._assumptions = self._current_assumptions()
+        self.reserve = REPEATS if oracle.varies else 1
+        self.fooled, self.moved, self.exhausted, self.saw_invalid = torch.zeros(
+            (4, len(originals)), dtype=torch.bool, device=oracle.device
+        )
+        # The unconfirmed candidate in `adversarial`: its log-probability, margin and class.
+        self._strength = torch.full_like(self._clean_margin, -torch.inf)
+        self._margin = torch.zeros_like(self._clean_margin)
+        self._predicted = torch.zeros_like(goal.classes)
+        self._margin_kind = oracle.reading.kind
+        self.active = active[self._can_go_on(active)]
+
+    @property
+    def stale(self) -> bool:
+        return self._assumptions != self._current_assumptions()
+
+    @property
+    def running(self) -> bool:
+        return len(self.active) > 0 and not self.stale
+
+    def clean_fitness(self, measure: Measure = Goal.fitness) -> Tensor:
+        return measure(self.goal, self.clean.scores)[self.active].float()
+
+    def evaluate(
+        self,
+        genes: Tensor,
+        render: Render,
+        measure: Measure = Goal.fitness,
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """The (active, brood) fitness of (active, brood, ...) genes.
+
+        It is minus infinity for a child that was not `wanted`, did not fit the budget, or got no
+        valid answer. A search that wants no child is over.
+        """
+        if wanted is None:
+            wanted = torch.ones(genes.shape[:2], dtype=torch.bool, device=genes.device)
+        self.exhausted[self.active] = ~wanted.any(1)
+        fitness = torch.full(wanted.shape, -torch.inf, device=genes.device)
+        granted = self.oracle.grant(self.active, wanted, self.reserve).nonzero()
+        for start in range(0, len(granted), self.oracle.chunk_size):
+            search, child = granted[start : start + self.oracle.chunk_size].T
+            rows = self.active[search]
+            candidates = render(self.originals.index_select(0, rows), genes[search, child])
+            answers = self.oracle.ask(candidates, rows)
+            self.consider(candidates, rows, answers)
+            values = measure(self.goal[rows], answers.scores).float()
+            fitness[search, child] = values.where(answers.valid, -torch.inf)
+        return fitness
+
+    def consider(self, candidates: Tensor, rows: Tensor, answers: Answers) -> None:
+        """Keep each row's most confident fooling candidate, the first of a tie."""
+        margin = self.goal[rows].margin(answers.scores)
+        self.saw_invalid |= self._any_per_row(rows, ~answers.valid)
+        change = (margin - self._clean_margin[rows]).abs()
+        self.moved |= self._any_per_row(rows, answers.valid & (change > 0))
+        fooling = (answers.valid & (margin > 0)).nonzero()[:, 0]
+        if len(fooling) == 0:
+            return
+        strength = answers.log_probabilities[fooling].amax(1).to(self._strength.dtype)
+        best = self._strength.scatter_reduce(0, rows[fooling], strength, "amax")
+        winners = fooling[
+            (strength == best[rows[fooling]]) & (best > self._strength)[rows[fooling]]
+        ]
+        first = torch.full_like(self._predicted, len(rows))
+        first.scatter_reduce_(0, rows[winners], winners, "amin")
+        winners = first[first < len(rows)]
+        self._strength, self._margin_kind = best, self.oracle.reading.kind
+        self.adversarial[rows[winners]] = candidates[winners]
+        self._margin[rows[winners]] = margin[winners].to(self._margin.dtype)
+        self._predicted[rows[winners]] = answers.predicted[winners]
+
+    def settle(self, toolbox: Toolbox) -> dict[str, float]:
+        staying = self.retire(self.exhausted[self.active])
+        if staying is not None:
+            toolbox.retire(staying)
+        queries, fooled = torch.stack([self.oracle.spent.sum(), self.fooled.sum()]).tolist()
+        return {"queries": queries, "searching": len(self.active), "fooled": fooled}
+
+    def retire(self, ended: Tensor) -> Tensor | None:
+        """Confirm what is due. If any search leaves, return the places of those that stay."""
+        rows = self.active
+        strength = self._strength[rows]
+        due = strength > -torch.inf
+        if self.goal.confidence is not None:
+            due &= (strength.exp() >= self.goal.confidence) | ended | ~self._can_go_on(rows)
+        self._confirm(rows[due])
+        staying = (~self.fooled[rows] & ~ended & self._can_go_on(rows)).nonzero()[:, 0]
+        self.active = rows[staying]
+        return staying if len(staying) < len(rows) else None
+
+    def _can_go_on(self, rows: Tensor) -> Tensor:
+        return (self.oracle.remaining(rows) > self.reserve) & (
+            self.oracle.left_in_run > self.reserve
+        )
+
+    def _confirm(self, rows: Tensor) -> None:
+        rows = rows[: self.oracle.left_in_run]
+        if len(rows) == 0:
+            return
+        self._strength[rows] = -torch.inf
+        if self.oracle.varies:
+            self.fooled[rows], _, self.outputs[rows] = majority(
+                self.oracle, self.adversarial[rows], rows, self.goal[rows], self.outputs[rows]
+            )
+            return
+        outputs = self.oracle.outputs(self.adversarial[rows], rows)
+        answers = self.oracle.read(outputs)
+        margin = self.goal[rows].margin(answers.scores)
+        self.saw_invalid[rows] |= ~answers.valid
+        if not self.stale and self._differ(rows, answers, margin):
+            self.oracle.varies = True
+            return
+        held = answers.valid & (margin > 0)
+        self.fooled[rows] = held
+        self.outputs[rows] = outputs.where(held[:, None], self.outputs[rows])
+
+    def _differ(self, rows: Tensor, answers: Answers, margin: Tensor) -> bool:
+        """Whether second answers differ from the first by more than arithmetic explains."""
+        if self._margin_kind != self.oracle.reading.kind:
+            return False
+        top = answers.scores.amax(1)
+        tolerance = self.oracle.rounding * (1 + top.abs() + margin.abs())
+        earlier_top = answers.scores.gather(1, self._predicted[rows, None])[:, 0]
+        change = torch.maximum((margin - self._margin[rows]).abs(), top - earlier_top)
+        return bool((answers.valid & (change > tolerance)).any())
+
+    def _current_assumptions(self) -> tuple[bool, str | None]:
+        # With several outputs and no confidence to reach, every reading gives the same verdicts.
+        matters = self.oracle.columns == 1 or self.goal.confidence is not None
+        return self.oracle.varies, self.oracle.reading.kind if matters else None
+
+    def _any_per_row(self, rows: Tensor, flags: Tensor) -> Tensor:
+        return torch.zeros_like(self._predicted).index_add_(0, rows, flags.long()) > 0
+
+
+def majority(
+    oracle: Oracle,
+    images: Tensor,
+    rows: Tensor,
+    goal: Goal,
+    outputs: Tensor,
+    needed: int = REPEATS_TO_FOOL,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Which images meet their goal in `needed` of `REPEATS` fresh answers, and which do not.
+
+    Asking stops as soon as the verdict is certain; an image whose budget ends first has none.
+    Also returns `outputs`, with one such answer in the place of each image that passed.
+    """
+    met, missed = torch.zeros((2, len(rows)), dtype=torch.int64, device=rows.device)
+    meeting = outputs.clone()
+    while True:
+        undecided = (met < needed) & (missed <= REPEATS - needed)
+        asked = oracle.grant(rows, undecided[:, None]).nonzero()[:, 0]
+        if len(asked) == 0:
+            passed = met >= needed
+            return passed, missed > REPEATS - needed, meeting.where(passed[:, None], outputs)
+        fresh = oracle.outputs(images[asked], rows[asked])
+        answers = oracle.read(fresh)
+        meets = answers.valid & (goal[asked].margin(answers.scores) > 0)
+        met[asked] += meets
+        missed[asked] += ~meets
+        meeting[asked] = fresh.where(meets[:, None], meeting[asked])

@@ -1,0 +1,166 @@
+"""The only door from a search to the model: it counts, caps and batches every query."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from evo_attack.answers import Answers, Reading
+from evo_attack.errors import InputError, ModelError
+from evo_attack.image_format import Shape
+from evo_attack.models.session import Session
+from evo_attack.settings import Access, EngineSettings
+
+_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+
+
+class QueriesExhausted(Exception):
+    """The next call to the model would pass `max_queries`."""
+
+
+def default_batch_size(shape: Shape, device: torch.device) -> int:
+    """A power of two whose activations fit a CPU's cache, or fill a GPU."""
+    pixels, fewest, most = (2**16, 4, 1024) if device.type == "cpu" else (2**24, 8, 16384)
+    fitting = max(1, pixels // (shape[1] * shape[2]))
+    return min(max(1 << (fitting.bit_length() - 1), fewest), most)
+
+
+class Oracle:
+    """Asks the model on behalf of many searches at once. A search is known by its row.
+
+    Attributes:
+        spent: (searches,) the answers that each open search has used.
+        sent: All the images that the model has received.
+        overhead: Those of them that gave no search an answer, by cause.
+        varies: Whether the model has given different answers to one image.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        shape: Shape,
+        engine: EngineSettings,
+        *,
+        access: Access = "scores",
+        max_queries: int | None = None,
+    ) -> None:
+        self._session, self.access, self._max_queries = session, access, max_queries
+        self._may_leave_device = engine.device is None
+        self.device, self.shape = session.device, shape
+        self._fewest, most = session.model.batch_limits
+        batch_size = engine.batch_size or max(default_batch_size(shape, self.device), self._fewest)
+        self.batch_size = min(batch_size, most or batch_size)
+        if self.batch_size < self._fewest:
+            raise InputError(f"batch_size is {batch_size}; the model needs {self._fewest} a call.")
+        self.reading = Reading(session.model.outputs)
+        self.columns: int | None = None
+        self.sent = 0
+        self.overhead: Counter[str] = Counter()
+        self.varies = False
+        self.open(0, 0)
+
+    def open(self, searches: int, budget: int) -> None:
+        """Start counting for a new set of searches."""
+        self.budget = budget
+        self.spent = torch.zeros(searches, dtype=torch.int64, device=self.device)
+
+    @property
+    def classes(self) -> int:
+        """How many classes the model has; known after its first answer."""
+        return max(self.columns or 0, 2)
+
+    @property
+    def rounding(self) -> float:
+        return self._session.rounding
+
+    @property
+    def left_in_run(self) -> int:
+        return 2**62 if self._max_queries is None else self._max_queries - self.sent
+
+    @property
+    def chunk_size(self) -> int:
+        """How many candidates to render and ask about at a time. It ignores `batch_size`."""
+        batch = default_batch_size(self.shape, self.device)
+        return batch * (32 if self.device.type == "cpu" else 4)
+
+    def remaining(self, rows: Tensor) -> Tensor:
+        return self.budget - self.spent[rows]
+
+    def grant(self, rows: Tensor, wanted: Tensor, reserve: int = 0) -> Tensor:
+        """Which of the (rows, brood) wanted queries fit, with `reserve` kept back for each row."""
+        granted = wanted & (wanted.cumsum(1) <= (self.remaining(rows) - reserve)[:, None])
+        if self._max_queries is not None:
+            # A row that gets no query needs no reserve, so the last queries are not stranded.
+            left = self.left_in_run
+            allowed = max(left - reserve * len(rows), left // (1 + reserve))
+            in_turn = granted.T.flatten().cumsum(0).view(-1, len(rows)).T
+            granted &= in_turn <= allowed
+        return granted
+
+    def ask(self, images: Tensor, rows: Tensor) -> Answers:
+        """What the searches of `rows` may see of the model's answers to these images."""
+        return self.read(self.outputs(images, rows))
+
+    def read(self, outputs: Tensor) -> Answers:
+        return self.reading.read(outputs).limited(self.access)
+
+    @torch.no_grad()
+    def outputs(self, images: Tensor, rows: Tensor) -> Tensor:
+        """The model's own numbers for uint8 images, each charged to the search in `rows`."""
+        parts: list[Tensor] = []
+        done = 0
+        while done < len(images):
+            try:
+                part = self.send(images[done : done + self.batch_size])
+            except QueriesExhausted:
+                self.overhead += Counter({"cut off by max_queries": done})
+                raise
+            if part is not None:
+                parts.append(part)
+                done += len(part)
+        outputs = torch.cat(parts)
+        self.charge(rows)
+        self.reading.observe(outputs)
+        return outputs
+
+    def charge(self, rows: Tensor) -> None:
+        self.spent.index_add_(0, rows, torch.ones_like(rows))
+
+    def send(self, batch: Tensor) -> Tensor | None:
+        """One call to the model. None if it failed in a way that has now been put right."""
+        count = len(batch)
+        padding = max(0, self._fewest - count)
+        if count + padding > self.left_in_run:
+            raise QueriesExhausted
+        if padding:
+            batch = torch.cat([batch, batch[-1:].expand(padding, -1, -1, -1)])
+            self.overhead["padding"] += padding
+        self.sent += len(batch)
+        try:
+            outputs = self._session.scores(batch)[:count]
+        except (ModelError, torch.OutOfMemoryError) as error:
+            self.recover(error, count)
+            return None
+        if self.columns not in (None, outputs.shape[1]):
+            raise ModelError(f"The model gave {self.columns} scores, then {outputs.shape[1]}.")
+        self.columns = outputs.shape[1]
+        return outputs
+
+    def recover(self, error: Exception, count: int) -> None:
+        """Shrink the batch or drop an optimisation after a failed call, or else raise the error."""
+        cause: str | None
+        if _is_out_of_memory(error.__cause__ or error):
+            cause = "out of memory" if count > self._fewest else None
+            self.batch_size = max(self._fewest, count // 2)
+        else:
+            cause = self._session.fall_back(self._may_leave_device)
+        if cause is None:
+            raise error
+        self.overhead[cause] += count
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    message = str(error).lower()
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        phrase in message for phrase in _MEMORY_PHRASES
+    )

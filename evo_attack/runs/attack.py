@@ -1,0 +1,171 @@
+"""A whole attack: its images cut into work units, and their results gathered."""
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from deap.base import Toolbox
+from deap.tools import Logbook
+
+from evo_attack.data.labels import require_known
+from evo_attack.data.source import ImageSource
+from evo_attack.errors import EvoAttackWarning, InputError
+from evo_attack.evolve.referee import Referee
+from evo_attack.image_format import Shape, shape_text
+from evo_attack.methods import Method
+from evo_attack.models.model import Model
+from evo_attack.models.session import open_session
+from evo_attack.oracle import Oracle
+from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.results import NONE, Result, Rows
+from evo_attack.runs import notes
+from evo_attack.runs.attack_store import AttackStore
+from evo_attack.runs.folder import RunFolder
+from evo_attack.runs.targets import Targets
+from evo_attack.runs.unit import Plan, Unit
+from evo_attack.settings import AttackSettings, EngineSettings
+
+MAX_SIDE = 4096
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`fraction` is the share of the worst-case work that is done or no longer needed."""
+
+    fraction: float
+    queries: int
+    fooled: int
+
+    def __str__(self) -> str:
+        return f"{self.fooled:,} fooled, {self.queries:,} queries"
+
+
+def default_unit_size(shape: Shape, device: torch.device) -> int:
+    """A search keeps some 200 bytes per pixel, so a unit takes 0.2 GB on a CPU and 2 on a GPU."""
+    pixels, most = (2**20, 1024) if device.type == "cpu" else (2**23, 4096)
+    return min(max(pixels // (shape[1] * shape[2]), 1), most)
+
+
+class AttackRun:
+    """Checks on creation all that can be checked without asking the model."""
+
+    def __init__(
+        self,
+        model: Model,
+        source: ImageSource,
+        method: Method,
+        target: Any,
+        settings: AttackSettings,
+        engine: EngineSettings,
+        progress: Callable[[Progress], None] | None,
+    ) -> None:
+        if max(source.shape) > MAX_SIDE:
+            raise InputError(
+                f"The images are {shape_text(source.shape)}, and the limit is {MAX_SIDE} a side. "
+                "Give the model's input size (shape= or --shape)."
+            )
+        method.check_shape(source.shape)
+        self.model, self.source, self.method = model, source, method
+        self.settings, self.engine, self.progress = settings, engine, progress
+        self.targets = Targets.given(target, len(source), model.classes)
+        if model.class_names:
+            require_known(source.labels, len(model.class_names), "The labels")
+            require_known(self.targets.per_image, len(model.class_names), "The targets")
+        self.history = Logbook()
+        self.warning: str | None = None
+        self.labelled = source.labels is not None
+        self.answered = self.correct = self.searched = self.fooled = 0
+
+    def run(self, folder: RunFolder | None, customise: Callable[[Toolbox], None] | None) -> Result:
+        began, settings, shape = time.perf_counter(), self.settings, self.source.shape
+        store = AttackStore(self.source, self.model.classes, folder)
+        with open_session(self.model, self.engine.device, self.engine.compile) as session:
+            oracle = Oracle(
+                session,
+                shape,
+                self.engine,
+                access=settings.access,
+                max_queries=settings.max_queries,
+            )
+            unit_size = settings.unit_size or default_unit_size(shape, oracle.device)
+            plan = Plan(self.method, settings, self.targets, unit_size, customise)
+            used = asdict(settings) | asdict(self.engine) | {"target": self.targets.describe()}
+            used.update(
+                unit_size=unit_size, batch_size=oracle.batch_size, device=str(oracle.device)
+            )
+            if folder:
+                folder.update(**self._description(), settings=used)
+            for number in range(-(-len(self.source) // unit_size)):
+                self._run_unit(plan, oracle, number, store)
+        rows = Rows.joined(store.parts)
+        closing = notes.closing_notes(rows, oracle, self.model.outputs != "auto")
+        result = Result.joined(
+            [rows],
+            method=self.method,
+            settings=used,
+            overhead=dict(oracle.overhead),
+            notes=([self.warning] if self.warning else []) + closing,
+            history=self.history,
+            seconds=time.perf_counter() - began,
+            folder=folder.path if folder else None,
+            read_adversarial=store.adversarial,
+        )
+        if folder:
+            folder.update(**self._description(oracle.reading.kind), summary=result.summary())
+        return result
+
+    def _run_unit(self, plan: Plan, oracle: Oracle, number: int, store: AttackStore) -> None:
+        start = number * plan.unit_size
+        stop = min(start + plan.unit_size, len(self.source))
+        generator = torch.Generator(oracle.device)
+        generator.manual_seed(derived_seed(self.settings.seed, number))
+        reading = oracle.reading.kind
+        with private_global_generators(derived_seed(self.settings.seed, number, 1)):
+            unit = Unit(plan, oracle, start, *self.source.read(start, stop))
+            if self.source.labels is not None and number == 0 and oracle.columns:
+                require_known(self.source.labels, oracle.classes, "The labels")
+            self._watch_accuracy(unit)
+            for finished in unit.attack(generator, self._report):
+                if number and oracle.columns == 1 and oracle.reading.kind != reading:
+                    raise InputError(
+                        "The model's one output looked like a probability, and then left [0, 1]. "
+                        "Say that it is a logit: outputs='logits' or --outputs logits."
+                    )
+                store.add(finished)
+                self.history += [{"unit": number, **line} for line in finished.history]
+                self.searched += len(finished.rows)
+                self.fooled += int(finished.rows.success.sum())
+
+    def _watch_accuracy(self, unit: Unit) -> None:
+        if unit.given_labels is None or self.warning:
+            return
+        self.labelled = True
+        self.answered += int((unit.predicted != NONE).sum())
+        self.correct += int((unit.predicted == unit.given_labels).sum())
+        self.warning = notes.near_chance(self.correct, self.answered, unit.oracle.classes)
+        if self.warning:
+            warnings.warn(self.warning, EvoAttackWarning, stacklevel=5)
+
+    def _report(self, referee: Referee) -> None:
+        if self.progress is None:
+            return
+        oracle = referee.oracle
+        total = len(self.source) * (oracle.classes - 1 if self.targets.rule == "all" else 1)
+        ahead = int(oracle.remaining(referee.active).sum()) / oracle.budget
+        done = self.searched + len(referee.fooled) - ahead
+        self.progress(Progress(done / total, oracle.sent, self.fooled + int(referee.fooled.sum())))
+
+    def _description(self, outputs: str | None = None) -> dict[str, Any]:
+        return {
+            "model": self.model.describe() | ({"outputs": outputs} if outputs else {}),
+            "images": {
+                "source": self.source.origin,
+                "count": len(self.source),
+                "shape": self.source.shape,
+                "labels": "given" if self.labelled else "predicted",
+            },
+            "method": self.method.describe(),
+        }

@@ -1,0 +1,202 @@
+"""One work unit: a slice of the images, from the clean queries to checked results."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+
+import torch
+from deap.base import Toolbox
+from deap.tools import Logbook
+from torch import Generator, Tensor
+
+from evo_attack.blackbox.registry import start_search
+from evo_attack.data.labels import require_known
+from evo_attack.evolve.loop import evolve
+from evo_attack.evolve.referee import REPEATS_TO_BE_RIGHT, Referee, majority
+from evo_attack.goals import Goal
+from evo_attack.methods import Method
+from evo_attack.oracle import Oracle, QueriesExhausted
+from evo_attack.results import NONE, Rows, Status
+from evo_attack.runs.targets import Targets
+from evo_attack.settings import AttackSettings
+
+
+class Detail(StrEnum):
+    """Why a search ended as it did, where its status does not say it all."""
+
+    NOTHING = ""
+    CUT_OFF = "max_queries ran out"
+    INVALID = "the model gave NaN or infinite scores"
+    OUT_OF_BOUND = "the search left the threat's bound"
+    IS_TARGET = "its label is the target"
+    UNSTEADY = "wrong in most repeats"
+    EXHAUSTED = "every candidate was tried"
+    FLAT = "the scores never moved"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What all units of a run share."""
+
+    method: Method
+    settings: AttackSettings
+    targets: Targets
+    unit_size: int
+    customise: Callable[[Toolbox], None] | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Up to `unit_size` searches, with their uint8 images on the CPU."""
+
+    rows: Rows
+    originals: Tensor
+    adversarial: Tensor
+    history: Logbook
+
+
+class Unit:
+    """Asks about its clean images on creation, so that the run can look before the budget goes."""
+
+    def __init__(
+        self, plan: Plan, oracle: Oracle, start: int, images: Tensor, labels: Tensor | None
+    ) -> None:
+        self.plan, self.oracle, self.start = plan, oracle, start
+        self.images = images.to(oracle.device)
+        self.given_labels = None if labels is None else labels.to(oracle.device)
+        oracle.open(len(images), plan.settings.budget)
+        self.clean = self._ask_clean()
+        self.asked = oracle.spent > 0
+
+    @property
+    def predicted(self) -> Tensor:
+        return self.oracle.read(self.clean).predicted
+
+    @property
+    def labels(self) -> Tensor:
+        return self.predicted if self.given_labels is None else self.given_labels
+
+    def attack(self, generator: Generator, report: Callable[[Referee], None]) -> Iterator[Finished]:
+        """`target="all"` makes many searches of each image; they run `unit_size` at a time."""
+        images, targets = self.plan.targets.searches(
+            self.start, self.labels, self.oracle.classes, generator
+        )
+        first_of_image = images != images.roll(1)
+        first_of_image[0] = True
+        for part in torch.arange(len(images), device=images.device).split(self.plan.unit_size):
+            yield _Searches(self, images[part], targets[part], first_of_image[part]).run(
+                generator, report
+            )
+
+    def _ask_clean(self) -> Tensor:
+        """(images, columns) outputs, NaN for the images that `max_queries` leaves out."""
+        oracle, parts = self.oracle, []
+        rows = torch.arange(len(self.images), device=oracle.device)[: oracle.left_in_run]
+        with suppress(QueriesExhausted):
+            if oracle.columns is None:
+                # One answer tells how many classes there are, which is enough to refuse bad labels.
+                parts.append(oracle.outputs(self.images[:1], rows[:1]))
+                rows = rows[1:]
+            if oracle.columns is not None:
+                require_known(self.given_labels, oracle.classes, "The labels")
+                require_known(self.plan.targets.per_image, oracle.classes, "The targets")
+            if len(rows):
+                parts.append(oracle.outputs(self.images[rows], rows))
+        missing = len(self.images) - sum(map(len, parts))
+        shape = (missing, oracle.columns or 2)
+        return torch.cat([*parts, torch.full(shape, torch.nan, device=oracle.device)])
+
+
+class _Searches:
+    def __init__(self, unit: Unit, images: Tensor, targets: Tensor, first_of_image: Tensor) -> None:
+        self.unit, self.plan, self.oracle = unit, unit.plan, unit.oracle
+        self.images, self.targets = images, targets
+        self.originals, self.clean = unit.images[images], unit.clean[images]
+        self.unsteady = torch.zeros_like(first_of_image)
+        self.oracle.open(len(images), self.plan.settings.budget)
+        self.oracle.spent += first_of_image & unit.asked[images]
+        # Every search has a clean query of its own, so that its count stands alone.
+        repeats = (~first_of_image).nonzero()[: self.oracle.left_in_run, 0]
+        if len(repeats):
+            with suppress(QueriesExhausted):
+                self.oracle.outputs(self.originals[repeats], repeats)
+
+    def run(self, generator: Generator, report: Callable[[Referee], None]) -> Finished:
+        history = Logbook()
+        while True:
+            referee = self._referee()
+            if referee.running:
+                toolbox = start_search(self.plan.method, referee, generator).toolbox
+                if self.plan.customise:
+                    self.plan.customise(toolbox)
+                with suppress(QueriesExhausted):
+                    history += evolve(toolbox, referee, report)
+            # At most twice: answers found to vary, and outputs found not to be probabilities.
+            if not referee.stale:
+                return self._finish(referee, history)
+
+    def _referee(self) -> Referee:
+        oracle, labels = self.oracle, self.unit.labels[self.images]
+        right = (self.unit.predicted[self.images] == labels) & (labels != NONE)
+        active = (right & (self.targets != labels)).nonzero()[:, 0]
+        if oracle.varies and len(active):
+            with suppress(QueriesExhausted):
+                stays = Goal(labels[active], targeted=True)
+                steady, unsteady, _ = majority(
+                    oracle,
+                    self.originals[active],
+                    active,
+                    stays,
+                    self.clean[active],
+                    REPEATS_TO_BE_RIGHT,
+                )
+                self.unsteady[active] = unsteady
+                active = active[steady]
+        targeted = self.plan.targets.targeted
+        classes = (self.targets if targeted else labels).clamp(min=0)
+        goal = Goal(classes, targeted, self.plan.settings.confidence)
+        return Referee(oracle, self.originals, goal, self.clean, active)
+
+    def _finish(self, referee: Referee, history: Logbook) -> Finished:
+        oracle, method = self.oracle, self.plan.method
+        distance = method.distance(self.originals, referee.adversarial)
+        outside = referee.fooled & (distance > method.bound)
+        fooled = referee.fooled & ~outside
+        clean = oracle.reading.read(self.clean)
+        final = oracle.reading.read(referee.outputs.where(fooled[:, None], self.clean))
+        labels = self.unit.labels[self.images]
+        budget_left = oracle.budget - oracle.spent > referee.reserve
+        error, wrong, spent = Status.ERROR, Status.ALREADY_WRONG, Status.BUDGET_SPENT
+        # The first that holds decides.
+        verdicts = [
+            (fooled, Status.FOOLED, Detail.NOTHING),
+            (~self.unit.asked[self.images], error, Detail.CUT_OFF),
+            (~clean.valid, error, Detail.INVALID),
+            (clean.predicted != labels, wrong, Detail.NOTHING),
+            (self.unsteady, wrong, Detail.UNSTEADY),
+            (self.targets == labels, wrong, Detail.IS_TARGET),
+            (outside, error, Detail.OUT_OF_BOUND),
+            (referee.saw_invalid, error, Detail.INVALID),
+            (budget_left & ~referee.exhausted, error, Detail.CUT_OFF),
+            (~referee.moved & (oracle.spent > 1), spent, Detail.FLAT),
+            (referee.exhausted, spent, Detail.EXHAUSTED),
+            (torch.ones_like(fooled), spent, Detail.NOTHING),
+        ]
+        chosen = torch.stack([holds for holds, _, _ in verdicts]).byte().argmax(0).tolist()
+        rows = Rows(
+            index=(self.unit.start + self.images).cpu(),
+            labels=labels.cpu(),
+            targets=self.targets.cpu(),
+            correct=(clean.valid & (clean.predicted == labels) & ~self.unsteady).cpu(),
+            status=[verdicts[place][1] for place in chosen],
+            detail=[verdicts[place][2].value for place in chosen],
+            queries=oracle.spent.cpu(),
+            clean_predicted=clean.predicted.cpu(),
+            clean_confidence=clean.confidence.float().cpu(),
+            predicted=final.predicted.cpu(),
+            confidence=final.confidence.float().cpu(),
+            distance=(distance * fooled).float().cpu(),
+        )
+        adversarial = referee.adversarial.where(fooled[:, None, None, None], self.originals)
+        return Finished(rows, self.originals.cpu(), adversarial.cpu(), history)

@@ -1,0 +1,94 @@
+"""What the benchmarks share: a model as the peers take it, and its speed on its own."""
+
+import copy
+import time
+from collections.abc import Iterable, Sequence
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor, nn
+
+import evo_attack as ea
+from evo_attack.image_format import Shape
+from evo_attack.models.session import choose_device
+from evo_attack.oracle import default_batch_size
+
+
+class Plain(nn.Module):
+    """A copy of a model that maps [0, 1] images straight to scores, on the default device."""
+
+    def __init__(self, model: ea.Model) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(model.network)
+        self.device = choose_device(None, self.network)
+        self.normalise = (model.mean, model.std) != ((0,), (1,))
+        self.mean, self.std = (
+            nn.Parameter(torch.tensor(values).view(-1, 1, 1), requires_grad=False)
+            for values in (model.mean, model.std)
+        )
+        self.to(self.device).eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores = self.network((images - self.mean) / self.std if self.normalise else images)
+        return getattr(scores, "logits", scores)
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class BareRate:
+    """The channels-last model's images per second at its best batch size.
+
+    Passed as `progress=`, it takes samples throughout a run, so that both rates meet the same
+    noise. `seconds` is the time that those samples took out of the run.
+    """
+
+    def __init__(self, model: ea.Model, shape: Shape) -> None:
+        self.model = Plain(model).to(memory_format=torch.channels_last)
+        usual = default_batch_size(shape, self.model.device)
+        batches = [
+            torch.rand(size, *shape, device=self.model.device).to(memory_format=torch.channels_last)
+            for size in (usual // 2, usual, usual * 2)
+        ]
+        ea.attack(model, batches[0], budget=1)  # the same warm start for both
+        rates = []
+        for self.batch in batches:
+            self.sample(0)
+            self.images, self.seconds = 0, 0.0
+            self.sample(0.4)
+            rates.append(self.rate)
+        self.batch = batches[rates.index(max(rates))]
+        self.images, self.seconds, self.last = 0, 0.0, 0.0
+
+    images, seconds = 0, 0.0
+
+    @torch.no_grad()
+    def sample(self, duration: float) -> None:
+        began = now()
+        while True:
+            self.model(self.batch)
+            self.images += len(self.batch)
+            if now() - began >= duration:
+                break
+        self.last = now()
+        self.seconds += self.last - began
+
+    def __call__(self, _: object) -> None:
+        if time.perf_counter() - self.last > 3:
+            self.sample(0.25)
+
+    @property
+    def rate(self) -> float:
+        return self.images / self.seconds
+
+
+def print_table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*map(str, headings), box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(width=200, markup=False).print(table)

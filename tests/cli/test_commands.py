@@ -1,0 +1,65 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import evo_attack as ea
+
+MNIST = ("demo:mnist", "demo:mnist", "--limit", 10, "--budget", 50)
+
+
+def test_json_gives_the_same_figures_as_python(command):
+    code, printed, _ = command("pixel", *MNIST, "--pixels", 20, "--seed", 2, "--json")
+    summary = json.loads(printed)
+    expected = ea.attack("demo:mnist", "demo:mnist", None, ea.Pixel(20), 50, 2, limit=10).summary()
+    assert code == 0 and summary["fooled"] == expected["fooled"] > 0
+    assert summary["queries"] == expected["queries"]
+    assert (Path(summary["folder"]) / "results.csv").exists()
+
+
+def test_the_table_names_the_budget_and_the_denominators(command):
+    code, printed, _ = command("pixel", *MNIST, "--target", "all", "--out", "[bold]run")
+    assert code == 0 and "Robust accuracy within 50 queries" in printed
+    assert "of 90" in printed and "[bold]run" in printed
+
+
+def test_what_a_model_prints_stays_out_of_the_json(command):
+    Path("net.py").write_text("def talk(x):\n    print('hello')\n    return x.flatten(1)[:, :10]")
+    assert json.loads(command("pixel", "net.py:talk", *MNIST[1:], "--json")[1])["images"] == 10
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ((*MNIST, "--pixels", 0), 2, "pixels must be"),
+        ((*MNIST, "--pixels", 785), 2, "28x28"),
+        ((*MNIST, "--pixles", 3), 2, "--pixels"),
+        ((*MNIST, "--target", 10), 2, "0 to 9"),
+        (("demo:mnist", "[/nowhere]"), 2, "[/nowhere]"),
+        (("nothing", "demo:mnist"), 2, "names no model"),
+        ((*MNIST, "--shape", "3x28x28"), 1, "The model failed"),
+    ],
+)
+def test_a_fault_gets_a_message_and_no_traceback(command, arguments, code, message):
+    returned, printed, complaint = command("pixel", *arguments)
+    assert (returned, printed) == (code, "") and message in complaint
+    assert not list(Path().glob("runs/*"))
+
+
+def test_a_run_with_errors_does_not_exit_with_zero(command):
+    assert command("pixel", *MNIST, "--max-queries", 30)[0] == 1
+
+
+def test_the_demo(command):
+    code, printed, _ = command("demo", "--out", "demo")
+    assert code == 0 and "Fooled within" in printed
+    assert len(list(Path("demo").rglob("adversarial/*.png"))) > 20
+
+
+def test_help_comes_from_the_dataclass_and_imports_no_torch():
+    script = "from evo_attack.cli import main; main(['pixel', '--help'])"
+    hide_torch = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; "
+    done = subprocess.run([sys.executable, "-c", hide_torch + script], capture_output=True)
+    assert done.returncode == 0 and b"How many pixels may change" in done.stdout

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import evo_attack as ea
+from tests.toys import Linear, random_images
+
+IMAGES = random_images(5, (3, 6, 8))
+GREY = IMAGES[:, :1]
+LAST = IMAGES.permute(0, 2, 3, 1).numpy()
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (IMAGES / 255, IMAGES),
+        (IMAGES / 255 - 3e-8, IMAGES),
+        ((IMAGES / 255).half(), IMAGES),
+        ((IMAGES / 255).requires_grad_(), IMAGES),
+        (LAST, IMAGES),
+        (LAST / 255, IMAGES),
+        (LAST[::-1], IMAGES.flip(0)),
+        (LAST.astype(">u2") * np.uint16(257), IMAGES),
+        (LAST[0], IMAGES[:1]),
+        (IMAGES // 255, IMAGES // 255),
+        (GREY[:, 0], GREY),
+        (GREY[0], GREY[:1]),
+        (GREY[0, 0], GREY[:1]),
+        (LAST[..., :1], GREY),
+        (list(IMAGES), IMAGES),
+        ([Image.fromarray(image) for image in LAST], IMAGES),
+    ],
+)
+def test_every_form_gives_the_same_pixels(given, expected):
+    assert torch.equal(ea.load_images(given)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (IMAGES / 60 - 2.1, "normalis"),
+        (IMAGES.float(), "divide by 255"),
+        (IMAGES * torch.nan, "NaN"),
+        (IMAGES.long(), "no fixed scale"),
+        (torch.zeros(4, 3, 8, 3), r"\(4, 3, 8, 3\) is ambiguous"),
+        (torch.zeros(3, 8, 8), "ambiguous"),
+        (torch.zeros(4, 5, 8, 8), "1 or 3 channels"),
+        (torch.zeros(0, 3, 8, 8), "no grey or colour images"),
+        ([IMAGES[0], IMAGES[1, :, :5]], "Image 1 is 3x5x8"),
+        ([], "no images"),
+        (None, "NoneType"),
+    ],
+)
+def test_bad_images_are_refused_before_any_query(given, message):
+    model = Linear((3, 6, 8))
+    with pytest.raises(ea.InputError, match=message):
+        ea.attack(model, given)
+    assert model.received == 0
+
+
+def test_the_labels_or_the_model_settle_a_doubtful_shape():
+    assert ea.load_images(IMAGES[0], labels=2)[0].shape == (1, 3, 6, 8)
+    assert ea.load_images(IMAGES[0], labels=[0, 1, 2])[0].shape == (3, 1, 6, 8)
+    model = ea.load_model(Linear(), shape=(3, 6, 8))
+    assert torch.equal(ea.load_images(IMAGES[0], model)[0], IMAGES[:1])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [1, 0, 2, 2, 1],
+        np.array([[1.0], [0], [2], [2], [1]]),
+        np.eye(3)[[1, 0, 2, 2, 1]],
+        list("bACcb"),
+    ],
+)
+def test_forms_of_labels(labels):
+    model = ea.load_model(Linear(), classes=["a", "b", "c"])
+    assert ea.load_images(IMAGES, model, labels=labels)[1].tolist() == [1, 0, 2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [([0, 1], "5 images, but 2 labels"), ([0.5] * 5, "0.5"), ([-1] * 5, "-1"), ([4] * 5, "0 to 3")],
+)
+def test_bad_labels(labels, message):
+    model = Linear((3, 6, 8))
+    with pytest.raises(ea.InputError, match=message):
+        ea.attack(model, IMAGES, labels)
+    assert model.received <= 1
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("stored", [LAST, np.asfortranarray(LAST), IMAGES.numpy() / 255])
+def test_archives(tmp_path, save, stored):
+    save(tmp_path / "set.npz", images=stored, labels=np.arange(5) % 4)
+    result = ea.attack(Linear((3, 6, 8)), tmp_path / "set.npz", budget=1, unit_size=2)
+    assert torch.equal(result.adversarial, IMAGES) and result.labels.tolist() == [0, 1, 2, 3, 0]
+
+
+def test_bad_archives(tmp_path):
+    np.savez(tmp_path / "odd.npz", images=LAST, truth=np.arange(5))
+    np.savez(tmp_path / "pickled.npz", images=np.array([{}]))
+    (tmp_path / "torn.npz").write_bytes((tmp_path / "odd.npz").read_bytes()[:300])
+    for name, message in (("odd", "images, truth"), ("pickled", "pickled"), ("torn", "archive")):
+        with pytest.raises(ea.InputError, match=message):
+            ea.load_images(tmp_path / f"{name}.npz")
+
+
+def test_a_dataset_is_read_a_unit_at_a_time():
+    model, queries_at_read = Linear((3, 6, 8)), {}
+
+    class Lazy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            queries_at_read[index] = model.received
+            return IMAGES[index] / 255, torch.tensor(index % 4)
+
+    result = ea.attack(model, Lazy(), budget=1, unit_size=2)
+    assert queries_at_read == {0: 0, 1: 0, 2: 2, 3: 2, 4: 4}
+    assert result.labels.tolist() == [0, 1, 2, 3, 0]

@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+import evo_attack as ea
+from evo_attack.oracle import default_batch_size
+from tests.toys import Linear, random_images, same_results
+
+
+class Cramped(Linear):
+    def __init__(self, room):
+        super().__init__()
+        self.room = room
+
+    def forward(self, x):
+        scores = super().forward(x)
+        if len(x) > self.room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return scores
+
+
+def test_the_batch_shrinks_when_memory_runs_out():
+    model, images = Cramped(room=3), random_images(20)
+    result = ea.attack(model, images, budget=60)
+    assert same_results(result, ea.attack(Linear(), images, budget=60))
+    assert result.overhead == {"out of memory": 19 + 9 + 4}
+    assert result.queries.sum() + 32 == model.received
+
+
+def test_no_room_for_one_image_is_an_error():
+    with pytest.raises(ea.ModelError, match="out of memory"):
+        ea.attack(Cramped(room=0), random_images())
+
+
+@pytest.mark.parametrize("most", [25, 45, 70])
+def test_failed_calls_count_towards_max_queries(most):
+    model = Cramped(room=3)
+    result = ea.attack(model, random_images(20), max_queries=most)
+    assert result.queries.sum() + sum(result.overhead.values()) == model.received <= most
+
+
+def test_a_population_larger_than_the_budget():
+    model = Linear()
+    ea.attack(model, random_images(1), None, ea.Pixel.paper(), budget=37)
+    assert 36 <= model.received <= 37
+
+
+def test_queries_are_batched_across_images():
+    model = Linear()
+    result = ea.attack(model, random_images(40), budget=100)
+    assert len(model.calls) < 150 and result.queries.sum() > 1000
+
+
+def test_the_default_batch_follows_from_a_rule():
+    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    assert [default_batch_size((3, side, side), cpu) for side in (32, 224)] == [64, 4]
+    assert [default_batch_size((3, side, side), gpu) for side in (32, 224)] == [16384, 256]
