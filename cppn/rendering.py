@@ -1,0 +1,138 @@
+"""Drawing a whole population at once.
+
+All genomes are laid out as one graph, with a row of pixel values per node, sorted by depth and
+activation. A depth then takes one sparse product, whatever the topologies, and no padding.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cppn.population import ACTIVATIONS, INPUTS, UNUSED, Population
+
+MAX_SIDE = 16384
+
+# Each writes to `out`, and may destroy the sums.
+_ACTIVATE: dict[str, Callable[[Tensor, Tensor], object]] = {
+    "sine": lambda sums, out: torch.sin(sums, out=out),
+    "sigmoid": lambda sums, out: torch.sigmoid(sums.clamp_(min=-30), out=out).mul_(2).sub_(1),
+    # The bound keeps the result clear of denormal numbers, on which CPUs are very slow.
+    "gaussian": lambda sums, out: torch.exp(sums.square_().clamp_(max=30).neg_(), out=out),
+    "linear": lambda sums, out: torch.clamp(sums, -1, 1, out=out),
+}
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """The nodes of one depth: their connections, and how many have each activation."""
+
+    sources: Tensor
+    weights: Tensor
+    offsets: Tensor
+    counts: list[int]
+
+
+def render(
+    population: Population, height: int, width: int, *, working_values: int | None = None
+) -> Tensor:
+    """uint8 (genomes, channels, height, width) pictures, on the population's device.
+
+    x and y run from -1 to 1 across the picture, so every size shows the same pattern.
+    `working_values` bounds the node values held at once: the picture is drawn in pieces.
+    """
+    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+        raise ValueError(f"A picture's sides run from 1 to {MAX_SIDE}, not {height}x{width}.")
+    device, pixels = population.device, height * width
+    shape = (len(population), population.channels)
+    pictures = torch.empty((*shape, pixels), dtype=torch.uint8, device=device)
+    if len(population):
+        layers, output_rows, rows = _lay_out(population)
+        working_values = working_values or (2**22 if device.type == "cpu" else 2**29)
+        step = max(64, working_values // rows // 64 * 64)
+        for start in range(0, pixels, step):
+            places = torch.arange(start, min(start + step, pixels), device=device)
+            values = _evaluate(layers, rows, _inputs(places, height, width))
+            outputs = values.index_select(0, output_rows).view(*shape, -1).abs_()
+            colours = outputs if population.channels == 1 else _rgb_from_hls(outputs)
+            pictures[:, :, start : start + step] = colours.mul_(255).round_()
+    return pictures.view(*shape, height, width)
+
+
+def _inputs(places: Tensor, height: int, width: int) -> Tensor:
+    x = (2 * (places % width) + 1) / width - 1
+    y = (2 * (places // width) + 1) / height - 1
+    return torch.stack([x, y, (x * x + y * y).sqrt(), torch.ones_like(x)])
+
+
+def _evaluate(layers: list[_Layer], rows: int, inputs: Tensor) -> Tensor:
+    values = inputs.new_empty(rows, inputs.shape[1])
+    values[: len(INPUTS)] = inputs
+    done = len(INPUTS)
+    for layer in layers:
+        sums = F.embedding_bag(
+            layer.sources, values, layer.offsets, mode="sum", per_sample_weights=layer.weights
+        )
+        for name, part in zip(ACTIVATIONS, sums.split(layer.counts), strict=True):
+            if len(part):
+                _ACTIVATE[name](part, values[done : done + len(part)])
+                done += len(part)
+    return values
+
+
+def _rgb_from_hls(hls: Tensor) -> Tensor:
+    hue, lightness, saturation = hls.split(1, dim=1)
+    reach = saturation * lightness.minimum(1 - lightness)
+    # A channel is full within 2 twelfths of its own hue, and empty beyond 4.
+    own_hue = torch.arange(3, device=hls.device)[:, None] * 4.0
+    from_opposite = (12 * hue - own_hue).abs_().sub_(6).abs_()
+    return from_opposite.sub_(3).clamp_(-1, 1).mul_(reach).add_(lightness)
+
+
+def _lay_out(population: Population) -> tuple[list[_Layer], Tensor, int]:
+    """The layers, the rows of the outputs, and the number of rows."""
+    genomes, slots = population.activation.shape
+    device, kinds = population.device, len(ACTIVATIONS)
+    slot = torch.arange(slots, device=device).repeat(genomes)
+    is_output = (slot >= len(INPUTS)) & (slot < population.first_hidden)
+    genome, link = (population.source != UNUSED).nonzero().T
+    source = genome * slots + population.source[genome, link]
+    target = genome * slots + population.target[genome, link]
+
+    # Depth is counted back from the outputs, which leaves out the nodes that reach none.
+    depth = is_output.long()
+    while True:
+        further = (depth[target] + 1) * (depth[target] > 0)
+        deeper = depth.scatter_reduce(0, source, further, "amax")
+        if torch.equal(deeper, depth):
+            break
+        depth = deeper
+        if depth.max() > slots:
+            raise ValueError("A genome has a cycle.")
+
+    nodes = ((depth > 0) & (slot >= len(INPUTS))).nonzero()[:, 0]
+    group = (depth[nodes].max() - depth[nodes]) * kinds + population.activation.flatten()[nodes]
+    row = slot.clone()  # the inputs share the first rows
+    row[nodes[group.argsort(stable=True)]] = len(INPUTS) + torch.arange(len(nodes), device=device)
+    rows = len(INPUTS) + len(nodes)
+
+    needed = (depth[target] > 0).nonzero()[:, 0]
+    into, order = row[target[needed]].sort(stable=True)
+    sources = row[source[needed[order]]]
+    weights = population.weight[genome, link][needed[order]]
+    offsets = torch.searchsorted(into, torch.arange(rows + 1, device=device))
+
+    counts = group.bincount().tolist()
+    counts += [0] * (-len(counts) % kinds)
+    per_layer = [counts[start : start + kinds] for start in range(0, len(counts), kinds)]
+    row_bounds = list(accumulate(map(sum, per_layer), initial=len(INPUTS)))
+    link_bounds = offsets[row_bounds].tolist()
+    layers = []
+    for number, layer_counts in enumerate(per_layer):
+        links = slice(*link_bounds[number : number + 2])
+        starts = offsets[row_bounds[number] : row_bounds[number + 1]] - links.start
+        layers.append(_Layer(sources[links], weights[links], starts, layer_counts))
+    return layers, row[is_output], rows
