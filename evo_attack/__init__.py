@@ -3,17 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from evo_attack.encodings import CPPN, Direct
 from evo_attack.errors import EvoAttackError, EvoAttackWarning, InputError, ModelError
 from evo_attack.methods import Pixel
 
 if TYPE_CHECKING:
-    from evo_attack.api import attack, load_images
+    from evo_attack.api import attack, fool, load_images, replay
+    from evo_attack.fooling_results import Fooled
     from evo_attack.models.loading import load_model
     from evo_attack.models.model import Model
     from evo_attack.results import Result, Status
 
 # These import torch, so each is fetched when it is first used.
 _HOMES = {
+    "Fooled": "fooling_results",
+    "fool": "api",
+    "replay": "api",
     "Model": "models.model",
     "Result": "results",
     "Status": "results",
@@ -23,8 +28,11 @@ _HOMES = {
 }
 
 __all__ = [
+    "CPPN",
+    "Direct",
     "EvoAttackError",
     "EvoAttackWarning",
+    "Fooled",
     "InputError",
     "Model",
     "ModelError",
@@ -32,8 +40,10 @@ __all__ = [
     "Result",
     "Status",
     "attack",
+    "fool",
     "load_images",
     "load_model",
+    "replay",
 ]
 
 

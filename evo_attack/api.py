@@ -1,6 +1,6 @@
 """The public verbs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,22 @@ from torch import Tensor
 
 from evo_attack.classes import Classes
 from evo_attack.data.loading import open_images
-from evo_attack.errors import InputError
+from evo_attack.encodings import Direct, Encoding
+from evo_attack.errors import InputError, require_integer
+from evo_attack.fooling_results import Fooled
 from evo_attack.image_format import ImageFormat
 from evo_attack.methods import Method, Pixel
 from evo_attack.models.loading import load_model
 from evo_attack.randomness import private_global_generators
 from evo_attack.report.contact_sheet import write_contact_sheet
+from evo_attack.report.gallery import write_confidence_plot, write_gallery
 from evo_attack.results import Result
-from evo_attack.runs.attack import AttackRun, Progress
-from evo_attack.runs.folder import new_run_folder
-from evo_attack.settings import Access, AttackSettings, EngineSettings
+from evo_attack.runs.attack import AttackRun
+from evo_attack.runs.folder import RunFolder, new_run_folder
+from evo_attack.runs.fooling import chosen_classes, run_fooling
+from evo_attack.runs.progress import OnProgress
+from evo_attack.runs.replay import Replayed, run_replay
+from evo_attack.settings import Access, AttackSettings, EngineSettings, FoolingLimits
 
 
 def load_images(
@@ -63,7 +69,7 @@ def attack(
     compile: bool = False,
     out: str | Path | None = None,
     customise: Callable[[Toolbox], None] | None = None,
-    progress: Callable[[Progress], None] | None = None,
+    progress: OnProgress | None = None,
 ) -> Result:
     """Search for a change to each image that fools the model, within the method's threat.
 
@@ -96,7 +102,7 @@ def attack(
     if not isinstance(method, Method):
         raise InputError(f"method must be a method such as Pixel(pixels=1), not {method!r}.")
     settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
-    engine = EngineSettings(batch_size, None if device is None else str(device), compile)
+    engine = _engine(batch_size, device, compile)
     with new_run_folder(out, "attack") as folder:
         model = load_model(model)
         with private_global_generators(seed=0):
@@ -106,3 +112,81 @@ def attack(
         if folder:
             write_contact_sheet(folder)
     return result
+
+
+def fool(
+    model: Any,
+    shape: Sequence[int] | None = None,
+    encoding: Encoding | None = None,
+    budget: int | None = None,
+    seed: int = 0,
+    *,
+    confidence: float | None = None,
+    generations: int | None = None,
+    classes: Any = None,
+    batch_size: int | None = None,
+    device: Any = None,
+    compile: bool = False,
+    out: str | Path | None = None,
+    customise: Callable[[Toolbox], None] | None = None,
+    progress: OnProgress | None = None,
+) -> Fooled:
+    """Evolve, for each class, a meaningless image that the model is sure of.
+
+    The run stops at the first of its limits. With none, they are 40,000 queries and 0.9999.
+    The options not described here are those of `attack`.
+
+    Args:
+        shape: The images' (channels, height, width); by default the model's own.
+        encoding: `Direct()`, the default, for noise; `CPPN()` for regular patterns.
+        budget: The most queries for the whole run.
+        confidence: Stop once every class has this probability.
+        generations: The most generations, the first random one included.
+        classes: The classes to evolve, by number or name; by default all.
+    """
+    encoding = Direct() if encoding is None else encoding
+    if not isinstance(encoding, Encoding):
+        raise InputError(f"encoding must be Direct() or CPPN(), not {encoding!r}.")
+    require_integer("seed", seed, least=0)
+    limits = FoolingLimits(budget, generations, confidence).with_defaults()
+    engine = _engine(batch_size, device, compile)
+    with new_run_folder(out, "fooling") as folder:
+        model = load_model(model, shape=shape)
+        if model.shape is None:
+            raise InputError("The model does not say its input size. Give shape, such as 3x32x32.")
+        chosen = chosen_classes(classes, model)
+        fooled = run_fooling(
+            model, model.shape, encoding, chosen, limits, seed, engine, folder, customise, progress
+        )
+        if folder:
+            write_gallery(folder)
+            write_confidence_plot(folder)
+    return fooled
+
+
+def replay(
+    run: Result | Fooled | str | Path,
+    model: Any,
+    *,
+    jpeg: int | None = None,
+    batch_size: int | None = None,
+    device: Any = None,
+    compile: bool = False,
+) -> Replayed:
+    """Try the images that fooled one model on another.
+
+    Args:
+        run: A run folder, or the result of a run that wrote one.
+        model: The second model. The images are brought to its size.
+        jpeg: First compress each image as a JPEG of this quality, from 1 to 100.
+    """
+    path = run.folder if isinstance(run, Result | Fooled) else run
+    if path is None:
+        raise InputError("Only saved images can be replayed: run with out=.")
+    folder = RunFolder(path)
+    folder.record()
+    return run_replay(folder, load_model(model), jpeg, _engine(batch_size, device, compile))
+
+
+def _engine(batch_size: int | None, device: Any, compile: bool) -> EngineSettings:
+    return EngineSettings(batch_size, None if device is None else str(device), compile)

@@ -8,8 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from evo_attack.errors import InputError, listed, require_integer
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,9})(?:[.,]0+)?")
 
@@ -34,7 +38,7 @@ class Classes:
         if isinstance(classes, str) and classes.isdecimal():
             classes = int(classes)
         if isinstance(classes, int):
-            require_integer("classes", classes, least=2)
+            require_integer("The number of classes", classes, least=2)
             return cls(range(classes))
         if isinstance(classes, str) and "," in classes:
             return cls(name.strip() for name in classes.split(","))
@@ -51,6 +55,20 @@ class Classes:
         all_named = all(_key(text) in self._lookup for text in distinct)
         found = {text: self._index(text, all_named, where) for text in distinct}
         return [found[text] for text in written]
+
+    @property
+    def are_words(self) -> bool:
+        """False where the names are unknown, or only repeat the numbers."""
+        return any(name != str(index) for index, name in enumerate(self.names))
+
+    def counterparts(self, indices: list[int], names: list[str], same_count: bool) -> list[int]:
+        """Another model's classes among these. Publishers word the same class differently."""
+        matches = [self._lookup.get(_key(name), set()) for name in names]
+        agreeing = sum(index in found for index, found in zip(indices, matches, strict=True))
+        moved = any(found and i not in found for i, found in zip(indices, matches, strict=True))
+        if same_count and (not moved or agreeing >= 0.9 * len(indices)):
+            return indices
+        return self.indices(names, "The run's classes")
 
     @cached_property
     def _lookup(self) -> dict[str, set[int]]:
@@ -69,7 +87,7 @@ class Classes:
         if not self.names:
             raise InputError(
                 f"{where}: {text!r} is not a class number, and the model has no class names. "
-                "Give the names in the model's order (classes= or --classes), or use the "
+                "Give the names in the model's order (class_names= or --class-names), or use the "
                 "model's own predictions (labels='predicted' or --labels predicted)."
             )
         matches = sorted(self._lookup.get(_key(text), ()))
@@ -80,6 +98,13 @@ class Classes:
             hint = f"Closest: {listed(close)}." if close else f"It has: {listed(self.names, 10)}."
             raise InputError(f"{where}: the model has no class {text!r}. {hint}")
         return matches[0]
+
+
+def require_known(indices: "Tensor | None", classes: int, what: str) -> None:
+    if indices is not None and (highest := int(indices.max())) >= classes:
+        raise InputError(
+            f"{what} name class {highest}, but the model's classes are 0 to {classes - 1}."
+        )
 
 
 def _read_names(path: Path) -> list[str]:

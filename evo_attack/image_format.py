@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from evo_attack.errors import InputError
+
+MAX_SIDE = 4096
 Shape = tuple[int, int, int]
 """Channels, height, width."""
 
@@ -26,3 +29,11 @@ class ImageFormat:
 
 def shape_text(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
+
+
+def check_size(shape: Shape) -> None:
+    if max(shape) > MAX_SIDE:
+        raise InputError(
+            f"The images are {shape_text(shape)}, and the limit is {MAX_SIDE} a side. "
+            "Give the model's input size (shape= or --shape)."
+        )

@@ -1,6 +1,7 @@
 """The only door from a search to the model: it counts, caps and batches every query."""
 
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,6 +69,19 @@ class Oracle:
     def classes(self) -> int:
         """How many classes the model has; known after its first answer."""
         return max(self.columns or 0, 2)
+
+    @property
+    def answered(self) -> int:
+        """The sum of `spent` over the whole run, known without waiting for the device."""
+        return self.sent - self.overhead.total()
+
+    def describe_model(self) -> dict[str, Any]:
+        """The model for a run's record, with what its answers have shown."""
+        learned = {"outputs": self.reading.kind, "classes": self.classes} if self.columns else {}
+        return self._session.model.describe() | learned
+
+    def describe_engine(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "device": str(self.device)}
 
     @property
     def rounding(self) -> float:

@@ -25,7 +25,7 @@ class ModelSettings:
         mean: Subtracted from the [0, 1] pixels before the model sees them: one number, or one
             per channel with commas between.
         std: Divides the pixels after that.
-        classes: The class names in the model's order: a file with one per line, names with
+        class_names: The class names in the model's order: a file with one per line, names with
             commas between, or just their number.
         outputs: What the model's numbers are. Log-probabilities count as logits.
         output_key: The key or position of the scores, where the model returns several things.
@@ -34,7 +34,7 @@ class ModelSettings:
     shape: str | None = None
     mean: str | None = None
     std: str | None = None
-    classes: str | None = None
+    class_names: str | None = None
     outputs: Outputs | None = None
     output_key: str | None = None
 
@@ -90,3 +90,30 @@ class AttackSettings:
                 require_integer(name, getattr(self, name))
         if self.confidence is not None and self.access == "label":
             raise InputError("confidence cannot be pursued with access='label', which hides it.")
+
+
+@dataclass(frozen=True)
+class FoolingLimits:
+    """When a fooling run stops: at the first limit that it meets.
+
+    Attributes:
+        budget: The most queries for the whole run. 40,000 unless generations are given.
+        generations: The most generations, the first random one included.
+        confidence: Stop once every class has this probability. 0.9999 if no limit is given.
+    """
+
+    budget: int | None = None
+    generations: int | None = None
+    confidence: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.budget is not None:
+            require_integer("budget", self.budget, least=2)
+        if self.generations is not None:
+            require_integer("generations", self.generations)
+        require_confidence(self.confidence)
+
+    def with_defaults(self) -> "FoolingLimits":
+        if self.budget is not None or self.generations is not None:
+            return self
+        return FoolingLimits(40_000, None, self.confidence or 0.9999)

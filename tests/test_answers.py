@@ -158,7 +158,7 @@ def test_a_near_tie_that_the_second_query_undoes_is_no_success():
     [
         (lambda s: s.softmax(1).round(decimals=2), {}),
         (lambda s: s.softmax(1) * (s >= s.topk(2).values[:, 1:]), {}),
-        (lambda s: s.argmax(1), {"model_options": {"classes": 4}}),
+        (lambda s: s.argmax(1), {"model_options": {"class_names": 4}}),
         (lambda s: s, {"access": "label"}),
         (lambda s: s, {"access": "top5"}),
     ],

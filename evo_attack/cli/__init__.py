@@ -10,6 +10,8 @@ from cyclopts import App, CycloptsError
 
 from evo_attack.cli.attack import attack_command
 from evo_attack.cli.demo import demo
+from evo_attack.cli.fool import fool, redraw
+from evo_attack.cli.replay import replay
 from evo_attack.cli.terminal import ExitCode, complain, showing_warnings
 from evo_attack.errors import EvoAttackError, ModelError
 from evo_attack.methods import METHODS
@@ -22,6 +24,8 @@ app = App(
 app.command(demo)
 for _method in METHODS:
     app.command(attack_command(_method), name=_method.name)
+for _command in (fool, redraw, replay):
+    app.command(_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

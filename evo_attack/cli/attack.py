@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from evo_attack.cli import options
-from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
+from evo_attack.cli.terminal import ExitCode, cost_rows, print_closing, print_table, progress_bar
 from evo_attack.methods import Method
 from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.wording import share
 
 if TYPE_CHECKING:
     from evo_attack.results import Result
@@ -73,16 +74,16 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
 def print_result(title: str, result: "Result") -> None:
     summary = result.summary()
     within = f"within {summary['budget']:,} queries"
-    success = _rate(summary["fooled"], summary["attacked"])
+    success = share(summary["fooled"], summary["attacked"])
     if interval := summary["success_interval"]:
         success += f", 95% interval {interval[0]:.1%} to {interval[1]:.1%}"
     rows = [
-        ("Clean accuracy", _rate(summary["correct"], summary["answered"])),
+        ("Clean accuracy", share(summary["correct"], summary["answered"])),
         (f"Fooled {within}", success),
-        (f"Robust accuracy {within}", _rate(summary["robust"], summary["images"])),
+        (f"Robust accuracy {within}", share(summary["robust"], summary["images"])),
     ]
     if len(result) > summary["images"]:
-        reached = _rate(summary["images_fooled"], summary["correct"])
+        reached = share(summary["images_fooled"], summary["correct"])
         rows.insert(2, ("Images sent to at least one target", reached))
     if summary["fooled"]:
         median, mean = summary["median_queries_to_fool"], summary["mean_queries_to_fool"]
@@ -90,11 +91,5 @@ def print_result(title: str, result: "Result") -> None:
         rows.append(("Confidence in the wrong class", f"mean {summary['mean_confidence']:.1%}"))
     if summary["errors"]:
         rows.append(("Errors", f"{summary['errors']:,}"))
-    rows.append(("Queries in all", f"{summary['queries']:,} in {summary['seconds']:,.1f} s"))
-    rows += [(f"Overhead: {cause}", f"{count:,}") for cause, count in summary["overhead"].items()]
-    print_table(title, rows)
+    print_table(title, rows + cost_rows(summary))
     print_closing(summary["notes"], result.folder)
-
-
-def _rate(count: int, total: int) -> str:
-    return f"{count:,} of {total:,}" + (f" ({count / total:.1%})" if total else "")

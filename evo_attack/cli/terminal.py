@@ -43,6 +43,13 @@ def print_table(title: str, rows: Iterable[Sequence[object]], headings: Sequence
     output.print(table)
 
 
+def cost_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    overhead = [
+        (f"Overhead: {cause}", f"{count:,}") for cause, count in summary["overhead"].items()
+    ]
+    return [("Queries in all", f"{summary['queries']:,} in {summary['seconds']:,.1f} s"), *overhead]
+
+
 def print_closing(notes: Iterable[str], folder: object) -> None:
     for note in notes:
         output.print(Text.assemble(("Note: ", "yellow"), plain(note)), soft_wrap=True)

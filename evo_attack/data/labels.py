@@ -31,10 +31,3 @@ def to_indices(given: Any, classes: Classes, what: str = "labels") -> Tensor:
     if unusable.any():
         raise InputError(f"{what} must be whole numbers from 0 up; found {values[unusable][0]:g}.")
     return torch.from_numpy(values.astype(np.int64))
-
-
-def require_known(indices: Tensor | None, classes: int, what: str) -> None:
-    if indices is not None and (highest := int(indices.max())) >= classes:
-        raise InputError(
-            f"{what} name class {highest}, but the model's classes are 0 to {classes - 1}."
-        )

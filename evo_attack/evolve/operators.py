@@ -60,3 +60,12 @@ def select_pairwise(
     wins = child_fitness >= parent_fitness
     each_gene = wins.view(*wins.shape, *[1] * (parents.ndim - wins.ndim))
     return children.where(each_gene, parents), child_fitness.where(wins, parent_fitness)
+
+
+def mutate_polynomial(genes: Tensor, generator: Generator, rate: float, index: float) -> Tensor:
+    """Move each gene with probability `rate`, and clip to [0, 1]. Larger `index`, smaller steps."""
+    # A draw below `rate` is uniform again once divided by it, so one draw serves both purposes.
+    draws = uniform(generator, *genes.shape).mul_(2 / rate).sub_(1)
+    steps = (1 - draws.abs()).clamp_(min=1e-9 ** min(1, index + 1)).pow_(1 / (index + 1))
+    steps.neg_().add_(1)
+    return steps.copysign_(draws).mul_(draws < 1).add_(genes).clamp_(0, 1)

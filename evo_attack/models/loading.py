@@ -11,7 +11,7 @@ import numpy as np
 
 from evo_attack.classes import Classes
 from evo_attack.errors import EvoAttackError, InputError, described, require_choice
-from evo_attack.image_format import ImageFormat, Shape
+from evo_attack.image_format import ImageFormat, Shape, check_size
 from evo_attack.models import hubs, local
 from evo_attack.models.model import Model
 from evo_attack.randomness import private_global_generators
@@ -38,7 +38,7 @@ def load_model(
     shape: Sequence[int] | str | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
-    classes: int | str | Path | Sequence[str] | None = None,
+    class_names: int | str | Path | Sequence[str] | None = None,
     outputs: Outputs | None = None,
     output_key: str | int | None = None,
 ) -> Model:
@@ -52,7 +52,7 @@ def load_model(
         shape: The model's (channels, height, width). Other images are brought to it.
         mean: Subtracted from the pixels before the model sees them.
         std: Divides the pixels after that.
-        classes: The class names in the model's order, a file of them, or their number.
+        class_names: The class names in the model's order, a file of them, or their number.
         outputs: "logits" or "probabilities", where the numbers alone would mislead.
         output_key: The key or position of the scores, where the model returns several things.
     """
@@ -61,8 +61,8 @@ def load_model(
         changes["mean"] = _per_channel("mean", mean, above=-math.inf)
     if std is not None:
         changes["std"] = _per_channel("std", std, above=0)
-    if classes is not None:
-        changes["classes"] = Classes.given(classes)
+    if class_names is not None:
+        changes["classes"] = Classes.given(class_names)
     if outputs is not None:
         require_choice("outputs", outputs, get_args(Outputs))
         changes["outputs"] = outputs
@@ -81,7 +81,10 @@ def parse_shape(shape: Sequence[int] | str) -> Shape:
             int, re.split("[xX,]", shape) if isinstance(shape, str) else shape
         )
         if channels in (1, 3) and min(height, width) > 0:
+            check_size((channels, height, width))
             return channels, height, width
+    except InputError:
+        raise
     except (TypeError, ValueError):
         pass
     raise InputError(f"shape is channels (1 or 3), height and width, such as 3x32x32, not {shape}.")

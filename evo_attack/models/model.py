@@ -39,4 +39,4 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         described = ("name", "shape", "mean", "std", "outputs", "output_key")
-        return {name: getattr(self, name) for name in described}
+        return {name: getattr(self, name) for name in described} | {"named": self.classes.are_words}

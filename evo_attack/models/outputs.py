@@ -84,7 +84,8 @@ def _one_hot(labels: Tensor, classes: int) -> Tensor:
     if not classes:
         raise InputError(
             "The model returns one whole number per image. If that is a label, give the number "
-            "of classes or their names (classes= or --classes); if a score, set outputs to logits."
+            "of classes or their names (class_names= or --class-names). If it is a score, set "
+            "outputs to logits."
         )
     if labels.min() < 0 or labels.max() >= classes:
         raise InputError(f"The model returned a label outside 0 to {classes - 1}.")

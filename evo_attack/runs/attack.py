@@ -3,18 +3,18 @@
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from deap.base import Toolbox
 from deap.tools import Logbook
 
-from evo_attack.data.labels import require_known
+from evo_attack.classes import require_known
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import EvoAttackWarning, InputError
 from evo_attack.evolve.referee import Referee
-from evo_attack.image_format import Shape, shape_text
+from evo_attack.image_format import Shape, check_size
 from evo_attack.methods import Method
 from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
@@ -24,23 +24,10 @@ from evo_attack.results import NONE, Result, Rows
 from evo_attack.runs import notes
 from evo_attack.runs.attack_store import AttackStore
 from evo_attack.runs.folder import RunFolder
+from evo_attack.runs.progress import OnProgress, Progress
 from evo_attack.runs.targets import Targets
 from evo_attack.runs.unit import Plan, Unit
 from evo_attack.settings import AttackSettings, EngineSettings
-
-MAX_SIDE = 4096
-
-
-@dataclass(frozen=True)
-class Progress:
-    """`fraction` is the share of the worst-case work that is done or no longer needed."""
-
-    fraction: float
-    queries: int
-    fooled: int
-
-    def __str__(self) -> str:
-        return f"{self.fooled:,} fooled, {self.queries:,} queries"
 
 
 def default_unit_size(shape: Shape, device: torch.device) -> int:
@@ -60,13 +47,9 @@ class AttackRun:
         target: Any,
         settings: AttackSettings,
         engine: EngineSettings,
-        progress: Callable[[Progress], None] | None,
+        progress: OnProgress | None,
     ) -> None:
-        if max(source.shape) > MAX_SIDE:
-            raise InputError(
-                f"The images are {shape_text(source.shape)}, and the limit is {MAX_SIDE} a side. "
-                "Give the model's input size (shape= or --shape)."
-            )
+        check_size(source.shape)
         method.check_shape(source.shape)
         self.model, self.source, self.method = model, source, method
         self.settings, self.engine, self.progress = settings, engine, progress
@@ -93,11 +76,9 @@ class AttackRun:
             unit_size = settings.unit_size or default_unit_size(shape, oracle.device)
             plan = Plan(self.method, settings, self.targets, unit_size, customise)
             used = asdict(settings) | asdict(self.engine) | {"target": self.targets.describe()}
-            used.update(
-                unit_size=unit_size, batch_size=oracle.batch_size, device=str(oracle.device)
-            )
+            used.update(oracle.describe_engine(), unit_size=unit_size)
             if folder:
-                folder.update(**self._description(), settings=used)
+                folder.update(**self._description(oracle), settings=used)
             for number in range(-(-len(self.source) // unit_size)):
                 self._run_unit(plan, oracle, number, store)
         rows = Rows.joined(store.parts)
@@ -114,7 +95,7 @@ class AttackRun:
             read_adversarial=store.adversarial,
         )
         if folder:
-            folder.update(**self._description(oracle.reading.kind), summary=result.summary())
+            folder.update(**self._description(oracle), summary=result.summary())
         return result
 
     def _run_unit(self, plan: Plan, oracle: Oracle, number: int, store: AttackStore) -> None:
@@ -158,9 +139,9 @@ class AttackRun:
         done = self.searched + len(referee.fooled) - ahead
         self.progress(Progress(done / total, oracle.sent, self.fooled + int(referee.fooled.sum())))
 
-    def _description(self, outputs: str | None = None) -> dict[str, Any]:
+    def _description(self, oracle: Oracle) -> dict[str, Any]:
         return {
-            "model": self.model.describe() | ({"outputs": outputs} if outputs else {}),
+            "model": oracle.describe_model(),
             "images": {
                 "source": self.source.origin,
                 "count": len(self.source),

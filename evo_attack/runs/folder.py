@@ -36,8 +36,8 @@ class RunFolder:
             )
         return record
 
-    def rows(self) -> list[dict[str, str]]:
-        with (self.path / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+    def rows(self, name: str = "results.csv") -> list[dict[str, str]]:
+        with self.file(name).open(encoding="utf-8-sig", newline="") as file:
             return [
                 {column: cell.removeprefix("'") for column, cell in row.items()}
                 for row in csv.DictReader(file)

@@ -11,7 +11,7 @@ from deap.tools import Logbook
 from torch import Generator, Tensor
 
 from evo_attack.blackbox.registry import start_search
-from evo_attack.data.labels import require_known
+from evo_attack.classes import require_known
 from evo_attack.evolve.loop import evolve
 from evo_attack.evolve.referee import REPEATS_TO_BE_RIGHT, Referee, majority
 from evo_attack.goals import Goal

@@ -76,7 +76,7 @@ def test_the_labels_or_the_model_settle_a_doubtful_shape():
     ],
 )
 def test_forms_of_labels(labels):
-    model = ea.load_model(Linear(), classes=["a", "b", "c"])
+    model = ea.load_model(Linear(), class_names=["a", "b", "c"])
     assert ea.load_images(IMAGES, model, labels=labels)[1].tolist() == [1, 0, 2, 2, 1]
 
 

@@ -98,7 +98,7 @@ def test_class_folders_are_mapped_by_name(tmp_path):
 
 def test_classes_whose_names_are_numbers(tmp_path):
     write(tmp_path, "1/a.png", "2/a.png")
-    model = ea.load_model(Linear(), classes=["1", "10", "2"])
+    model = ea.load_model(Linear(), class_names=["1", "10", "2"])
     assert ea.load_images(tmp_path, model)[1].tolist() == [0, 2]
 
 

@@ -1,8 +1,12 @@
+import pytest
 import torch
+from deap.tools import mutPolynomialBounded
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import ks_2samp
 
 from evo_attack.evolve import operators
+from evo_attack.randomness import private_global_generators
 
 
 def seeded(seed=0):
@@ -39,3 +43,18 @@ def test_gumbel_noise_draws_in_proportion():
     weights = torch.tensor([0.1, 0.3, 0.6])
     drawn = (weights.log() + operators.gumbel(seeded(), 20_000, 3)).argmax(1)
     assert torch.allclose(drawn.bincount() / 20_000, weights, atol=0.015)
+
+
+def test_polynomial_mutation_has_deaps_distribution_away_from_the_bounds():
+    ours = operators.mutate_polynomial(torch.full((40_000,), 0.5), seeded(), 0.3, 15)
+    with private_global_generators(seed=0):
+        theirs = torch.tensor(mutPolynomialBounded([0.5] * 40_000, 15, 0, 1, 0.3)[0])
+    assert (ours != 0.5).float().mean() == pytest.approx(0.3, abs=0.01)
+    assert ks_2samp(ours[ours != 0.5], theirs[theirs != 0.5]).pvalue > 0.01
+
+
+@given(rate=st.floats(1e-6, 1), index=st.floats(-0.99, 100), seed=st.integers(0, 1000))
+def test_polynomial_mutation_stays_in_range(rate, index, seed):
+    genes = torch.tensor([0, 1, 0.5, -1e-6, 1 + 1e-6]).repeat(50)
+    mutated = operators.mutate_polynomial(genes, seeded(seed), rate, index)
+    assert ((mutated >= 0) & (mutated <= 1)).all()

@@ -65,7 +65,7 @@ def test_the_run_folder(tmp_path):
     for image, name in zip(images, names, strict=True):
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         save_png(image, tmp_path / "in" / name)
-    model = ea.load_model(Linear(), classes=["=1+1", "@b", "../c", "d"])
+    model = ea.load_model(Linear(), class_names=["=1+1", "@b", "../c", "d"])
     arguments = (model, tmp_path / "in", "predicted", ea.Pixel(4), 100, 7)
     result = ea.attack(*arguments, unit_size=5, out=tmp_path / "run")
 

@@ -1,0 +1,124 @@
+"""The commands for fooling images."""
+
+import json
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from evo_attack.cli import options
+from evo_attack.cli.replay import replay_rows
+from evo_attack.cli.terminal import ExitCode, cost_rows, print_closing, print_table, progress_bar
+from evo_attack.encodings import CPPN, Direct, Encoding
+from evo_attack.errors import InputError, require_integer
+from evo_attack.settings import EngineSettings, FoolingLimits
+from evo_attack.wording import percent, share
+
+if TYPE_CHECKING:
+    from evo_attack.fooling_results import Fooled
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EitherEncoding(Direct, CPPN):  # type: ignore[misc]  # their paper() methods differ
+    """The options of both encodings, since `--encoding` chooses between them."""
+
+    def chosen(self, name: str, paper: bool) -> Encoding:
+        kind = Direct if name == "direct" else CPPN
+        usual = asdict(_EitherEncoding())
+        changed = {key: value for key, value in asdict(self).items() if value != usual[key]}
+        for key in changed.keys() - {field.name for field in fields(kind)}:
+            raise InputError(f"--{key.replace('_', '-')} does not apply to --encoding {name}.")
+        return replace(kind.paper() if paper else kind(), **changed)
+
+
+def fool(
+    model: options.ModelSpec,
+    /,
+    *,
+    encoding: Annotated[Literal["direct", "cppn"], Parameter(group=options.METHOD)] = "direct",
+    paper: Annotated[bool, Parameter(group=options.METHOD, negative=())] = False,
+    operators: Annotated[_EitherEncoding | None, options.flattened(options.METHOD)] = None,
+    classes: Annotated[str | None, Parameter(group=options.SEARCH)] = None,
+    limits: Annotated[FoolingLimits | None, options.flattened(options.SEARCH)] = None,
+    seed: Annotated[int, Parameter(group=options.SEARCH)] = 0,
+    transfer_to: Annotated[str | None, Parameter(group=options.OUTPUT)] = None,
+    model_settings: options.ModelOptions = None,
+    engine: options.EngineOptions = None,
+    output: options.OutputOptions = None,
+) -> ExitCode:
+    """Evolve, for each class, a meaningless image that the model is sure of.
+
+    Args:
+        encoding: `direct` evolves noise, and `cppn` regular patterns.
+        paper: Start from the settings of Nguyen, Yosinski and Clune.
+        classes: The classes to evolve, by number or name, with commas between. By default all.
+        seed: Fixes the result on a given device.
+        transfer_to: A second model, on which to try the finished images.
+    """
+    chosen = (operators or _EitherEncoding()).chosen(encoding, paper)
+    from evo_attack import api
+
+    output, engine = output or options.Output(), engine or EngineSettings()
+    with progress_bar("fool") as progress:
+        second = options.load(transfer_to, None) if transfer_to else None
+        fooled = api.fool(
+            options.load(model, model_settings),
+            None,
+            chosen,
+            seed=seed,
+            classes=None if classes is None else [name.strip() for name in classes.split(",")],
+            out=output.folder("fool"),
+            progress=progress,
+            **asdict(limits or FoolingLimits()),
+            **asdict(engine),
+        )
+        transfer = second and api.replay(fooled, second, **asdict(engine)).summary()
+    if output.json:
+        extra = {"folder": str(fooled.folder)} | ({"transfer": transfer} if transfer else {})
+        print(json.dumps(fooled.summary() | extra, indent=2))
+    else:
+        print_fooled(
+            f"{encoding} images for {model}", fooled, replay_rows(transfer) if transfer else []
+        )
+    return ExitCode.DONE
+
+
+def print_fooled(title: str, fooled: "Fooled", more_rows: list[tuple[str, str]]) -> None:
+    summary = fooled.summary()
+    goal = summary["confidence_goal"]
+    median, least = percent(summary["median_confidence"]), percent(summary["least_confidence"])
+    rows = [
+        (
+            f"Classes at {100 * goal:g}%" if goal else "Classes reached",
+            share(summary["fooled"], summary["classes"]),
+        ),
+        ("Confidence", f"median {median}, least {least}"),
+        ("Generations", f"{summary['generations']:,}"),
+    ]
+    print_table(title, rows + cost_rows(summary) + more_rows)
+    print_closing(summary["notes"], fooled.folder)
+
+
+def redraw(genome: Path, picture: Path, /, *, width: int = 2048, height: int | None = None) -> None:
+    """Draw a saved CPPN genome at any size.
+
+    Args:
+        genome: A .json file from a run's genomes folder.
+        picture: The PNG to write, which must not exist yet.
+        width: In pixels.
+        height: By default the same as the width.
+    """
+    require_integer("width", width)
+    if picture.suffix.lower() != ".png":
+        raise InputError(f"{picture} must end in .png.")
+    import cppn
+    from evo_attack.data.pictures import to_picture
+
+    try:
+        drawn = cppn.render(cppn.load(genome), width if height is None else height, width)
+        with picture.open("xb") as file:
+            to_picture(drawn[0]).save(file, "PNG")
+    except (ValueError, OSError) as error:
+        raise InputError(str(error)) from error
+    print_closing([], picture)

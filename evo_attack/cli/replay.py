@@ -1,0 +1,52 @@
+"""The command that tries a run's images on another model."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from evo_attack.cli import options
+from evo_attack.cli.terminal import ExitCode, print_table, progress_bar
+from evo_attack.settings import EngineSettings
+from evo_attack.wording import share
+
+
+def replay(
+    run: Path,
+    model: options.ModelSpec,
+    /,
+    *,
+    jpeg: int | None = None,
+    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
+    model_settings: options.ModelOptions = None,
+    engine: options.EngineOptions = None,
+) -> ExitCode:
+    """Try a run's saved images on another model, and count how many still work.
+
+    Args:
+        run: The folder of an attack or a fooling run.
+        jpeg: First compress each image as a JPEG of this quality, from 1 to 100.
+        as_json: Print the summary as JSON.
+    """
+    from evo_attack import api
+
+    with progress_bar("replay"):
+        loaded = options.load(model, model_settings)
+        summary = api.replay(run, loaded, jpeg=jpeg, **asdict(engine or EngineSettings())).summary()
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print_table(f"The images of {run}", replay_rows(summary))
+    return ExitCode.RUN_FAILED if summary["errors"] else ExitCode.DONE
+
+
+def replay_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    after = f" after JPEG at quality {summary['jpeg']}" if summary["jpeg"] else ""
+    rows = [(f"Also fool {summary['model']}{after}", share(summary["fooled"], summary["eligible"]))]
+    if left_out := summary["images"] - summary["eligible"]:
+        rows.append(("Left out: it is wrong on the original", f"{left_out:,}"))
+    if summary["errors"]:
+        rows.append(("NaN or infinite scores", f"{summary['errors']:,}"))
+    return rows

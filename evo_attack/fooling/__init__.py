@@ -1,0 +1,1 @@
+"""Images that mean nothing to a person, and that a model is sure of."""

@@ -1,0 +1,125 @@
+"""The supervisor of a fooling run: it keeps the limits and confirms the elites."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from deap.base import Toolbox
+from torch import Tensor
+
+from evo_attack.classes import require_known
+from evo_attack.evolve.archive import Archive
+from evo_attack.evolve.referee import REPEATS, REPEATS_TO_FOOL
+from evo_attack.oracle import Oracle
+from evo_attack.settings import FoolingLimits
+
+Draw = Callable[[Any], Tensor]
+
+
+class Curator:
+    """Fitness is the log-probability of the cell's class, in doubles so that it does not saturate.
+
+    Attributes:
+        predicted: (cells,) the model's top class for each confirmed elite.
+    """
+
+    def __init__(self, oracle: Oracle, classes: Tensor | None, limits: FoolingLimits) -> None:
+        self.oracle, self.limits, self._chosen = oracle, limits, classes
+        oracle.open(1, limits.budget or 2**62)
+        self._kind = oracle.reading.kind
+        self.generation = 0
+        self.running = True
+        self.saw_invalid = self.moved = False
+
+    @property
+    def unfinished(self) -> Tensor:
+        # A little above the goal, so that it still holds once rounded to float32.
+        goal = math.log(self.limits.confidence) + 1e-7 if self.limits.confidence else math.inf
+        return (self.archive.fitness < goal).nonzero()[:, 0]
+
+    def affordable(self, wanted: int) -> int:
+        """How many children fit, with enough left to confirm every elite that could result."""
+        left = self.oracle.budget - self.oracle.answered
+        if self.generation == 0:
+            return min(wanted, left // 2)
+        repeats, cells = REPEATS if self.oracle.varies else 1, len(self.classes)
+        if left - wanted >= repeats * cells:
+            return wanted
+        elites = len(self.archive.births.unique())
+        return min(
+            wanted, max(0, left - repeats * cells, (left - repeats * elites) // (1 + repeats))
+        )
+
+    def evaluate(self, children: Any, render: Draw) -> Tensor:
+        """(children, cells) fitness; minus infinity where the model gave NaN or infinity."""
+        fitness, _ = self._ask(children, render)
+        if not self.moved:
+            earlier = self.archive.fitness if self.generation else fitness[0]
+            self.moved = bool((fitness != earlier).any())
+        return fitness
+
+    def settle(self, toolbox: Toolbox) -> dict[str, float]:
+        self.generation += 1
+        if self._is_over():
+            self._confirm(toolbox.render)
+            self.running = not self._is_over()
+        confidence = self.archive.fitness.exp()
+        median, least, most = confidence.quantile(confidence.new_tensor([0.5, 0, 1])).tolist()
+        return {"queries": self.oracle.answered, "median": median, "least": least, "most": most}
+
+    def _is_over(self) -> bool:
+        out_of_time = self.generation == self.limits.generations or self.affordable(1) == 0
+        return out_of_time or len(self.unfinished) == 0
+
+    def _ask(self, genomes: Any, render: Draw) -> tuple[Tensor, Tensor]:
+        oracle, outputs = self.oracle, []
+        for start in range(0, len(genomes), oracle.chunk_size):
+            images = render(genomes[start : start + oracle.chunk_size])
+            outputs.append(oracle.outputs(images, oracle.spent.new_zeros(len(images))))
+        if not hasattr(self, "archive"):
+            self._open_archive()
+        if self._kind != oracle.reading.kind:
+            # The outputs were not the probabilities that they seemed: earlier fitness is void.
+            self._kind = oracle.reading.kind
+            self.archive.fitness.fill_(-torch.inf)
+        answers = oracle.read(torch.cat(outputs).double())
+        self.saw_invalid = self.saw_invalid or not answers.valid.all()
+        fitness = answers.log_probabilities[:, self.classes]
+        return fitness.where(answers.valid[:, None], -torch.inf), answers.predicted
+
+    def _open_archive(self) -> None:
+        """Only the first answer tells how many classes there are."""
+        oracle = self.oracle
+        require_known(self._chosen, oracle.classes, "The chosen classes")
+        every = torch.arange(oracle.classes, device=oracle.device)
+        self.classes = every if self._chosen is None else self._chosen.to(oracle.device)
+        self.archive = Archive(len(self.classes), oracle.device)
+        self.predicted = torch.zeros_like(self.classes)
+        self._confirmed = torch.full_like(self.classes, -1)
+
+    def _confirm(self, render: Draw) -> None:
+        """Ask again about each new elite, once however many cells it holds, and believe that."""
+        archive, oracle = self.archive, self.oracle
+        cells = (archive.births != self._confirmed).nonzero()[:, 0]
+        if len(cells) == 0:
+            return
+        births, elite = archive.births[cells].unique(return_inverse=True)
+        holders = torch.zeros_like(births).scatter_reduce_(0, elite, cells, "amax")
+        genomes = archive.genomes[holders]
+
+        def fresh() -> Tensor:
+            fitness, predicted = self._ask(genomes, render)
+            self.predicted[cells] = predicted[elite]
+            return fitness[elite, cells]
+
+        repeats = [fresh()]
+        change = (repeats[0] - archive.fitness[cells]).nan_to_num(0, 0, 0).abs()
+        oracle.varies |= bool((change > 50 * oracle.rounding * (1 - repeats[0])).any())
+        while oracle.varies and len(repeats) < REPEATS:
+            if oracle.budget - oracle.answered < len(genomes):
+                break
+            repeats.append(fresh())
+        forgiven = max(0, len(repeats) - REPEATS_TO_FOOL)
+        archive.fitness[cells] = torch.stack(repeats).sort(0).values[forgiven]
+        self._confirmed[cells] = archive.births[cells]

@@ -1,0 +1,21 @@
+"""The CPPN encoding: a genome is a small network that draws the image."""
+
+from torch import Tensor
+
+import cppn
+from evo_attack.encodings import CPPN
+from evo_attack.fooling.map_elites import MapElites
+
+
+class PatternSearch(MapElites):
+    encoding: CPPN
+
+    def initialise(self, count: int) -> cppn.Population:
+        channels, room = self.shape[0], self.encoding.max_hidden
+        return cppn.Population.minimal(count, channels, self.generator, room)
+
+    def mutate(self, parents: cppn.Population) -> cppn.Population:
+        return cppn.mutate(parents, self.generator)
+
+    def render(self, genomes: cppn.Population) -> Tensor:
+        return cppn.render(genomes, self.shape[1], self.shape[2])
