@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from evo_attack.encodings import CPPN, Direct
 from evo_attack.errors import EvoAttackError, EvoAttackWarning, InputError, ModelError
-from evo_attack.methods import Pixel
+from evo_attack.methods import FGSM, LBFGS, PGD, Pixel, SparsePGD, Training, UniversalPatch
+from evo_attack.methods.encodings import CPPN, Direct
 
 if TYPE_CHECKING:
-    from evo_attack.api import attack, fool, load_images, replay
+    from evo_attack.api import attack, fool, load_images, replay, train
     from evo_attack.fooling_results import Fooled
     from evo_attack.models.loading import load_model
     from evo_attack.models.model import Model
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Fooled": "fooling_results",
     "fool": "api",
+    "train": "api",
     "replay": "api",
     "Model": "models.model",
     "Result": "results",
@@ -29,6 +30,9 @@ _HOMES = {
 
 __all__ = [
     "CPPN",
+    "FGSM",
+    "LBFGS",
+    "PGD",
     "Direct",
     "EvoAttackError",
     "EvoAttackWarning",
@@ -38,12 +42,16 @@ __all__ = [
     "ModelError",
     "Pixel",
     "Result",
+    "SparsePGD",
     "Status",
+    "Training",
+    "UniversalPatch",
     "attack",
     "fool",
     "load_images",
     "load_model",
     "replay",
+    "train",
 ]
 
 

@@ -26,6 +26,9 @@ class Answers:
     normalised: bool
     valid: Tensor
 
+    def __getitem__(self, rows: Tensor) -> "Answers":
+        return Answers(self.scores[rows], self.normalised, self.valid[rows])
+
     @property
     def log_probabilities(self) -> Tensor:
         return self.scores if self.normalised else self.scores.log_softmax(1)

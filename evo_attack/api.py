@@ -8,22 +8,29 @@ from deap.base import Toolbox
 from torch import Tensor
 
 from evo_attack.classes import Classes
+from evo_attack.data.arrays import held_in_memory
+from evo_attack.data.datasets import DatasetSource
 from evo_attack.data.loading import open_images
-from evo_attack.encodings import Direct, Encoding
 from evo_attack.errors import InputError, require_integer
 from evo_attack.fooling_results import Fooled
 from evo_attack.image_format import ImageFormat
-from evo_attack.methods import Method, Pixel
+from evo_attack.methods import Method, Pixel, Training, UniversalPatch
+from evo_attack.methods.encodings import Direct, Encoding
 from evo_attack.models.loading import load_model
 from evo_attack.randomness import private_global_generators
 from evo_attack.report.contact_sheet import write_contact_sheet
 from evo_attack.report.gallery import write_confidence_plot, write_gallery
+from evo_attack.report.patch_plot import write_area_plot
+from evo_attack.report.training_plot import write_accuracy_plot
 from evo_attack.results import Result
 from evo_attack.runs.attack import AttackRun
-from evo_attack.runs.folder import RunFolder, new_run_folder
+from evo_attack.runs.folder import RunFolder, run_folder
 from evo_attack.runs.fooling import chosen_classes, run_fooling
+from evo_attack.runs.patch import PatchRun
 from evo_attack.runs.progress import OnProgress
 from evo_attack.runs.replay import Replayed, run_replay
+from evo_attack.runs.trained import Trained
+from evo_attack.runs.training import TrainingRun
 from evo_attack.settings import Access, AttackSettings, EngineSettings, FoolingLimits
 
 
@@ -103,14 +110,17 @@ def attack(
         raise InputError(f"method must be a method such as Pixel(pixels=1), not {method!r}.")
     settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
     engine = _engine(batch_size, device, compile)
-    with new_run_folder(out, "attack") as folder:
+    with run_folder(out, "attack") as folder:
         model = load_model(model)
         with private_global_generators(seed=0):
             source = open_images(images, labels, model.format, model.classes, limit)
-        run = AttackRun(model, source, method, target, settings, engine, progress)
+        kind = PatchRun if isinstance(method, UniversalPatch) else AttackRun
+        run = kind(model, source, method, target, settings, engine, progress)
         result = run.run(folder, customise)
         if folder:
             write_contact_sheet(folder)
+        if folder and result.patch:
+            write_area_plot(folder)
     return result
 
 
@@ -150,7 +160,7 @@ def fool(
     require_integer("seed", seed, least=0)
     limits = FoolingLimits(budget, generations, confidence).with_defaults()
     engine = _engine(batch_size, device, compile)
-    with new_run_folder(out, "fooling") as folder:
+    with run_folder(out, "fooling") as folder:
         model = load_model(model, shape=shape)
         if model.shape is None:
             raise InputError("The model does not say its input size. Give shape, such as 3x32x32.")
@@ -186,6 +196,44 @@ def replay(
     folder = RunFolder(path)
     folder.record()
     return run_replay(folder, load_model(model), jpeg, _engine(batch_size, device, compile))
+
+
+def train(
+    model: Any,
+    images: Any,
+    labels: Any = None,
+    method: Training | None = None,
+    seed: int = 0,
+    *,
+    limit: int | None = None,
+    device: Any = None,
+    out: str | Path | None = None,
+    progress: OnProgress | None = None,
+) -> Trained:
+    """Train a copy of a torch module against attacks, and keep its best epoch.
+
+    Args:
+        images: What `load_images` takes, or a DataLoader.
+        method: `Training()` by default: min-max at 8/255.
+        out: The run folder, which is then a model spec. The same call resumes an interrupted run.
+    """
+    if isinstance(labels, Training) and method is None:
+        labels, method = None, labels
+    method = Training() if method is None else method
+    if not isinstance(method, Training):
+        raise InputError(f"method must be such as Training(mode='fast'), not {method!r}.")
+    require_integer("seed", seed, least=0)
+    with run_folder(out, "training") as folder:
+        model = load_model(model)
+        with private_global_generators(seed=0):
+            source = open_images(images, labels, model.format, model.classes, limit)
+        if not isinstance(source, DatasetSource):  # which may vary its images on every read
+            source = held_in_memory(source)
+        run = TrainingRun(model, source, method, seed, None if device is None else str(device))
+        trained = run.run(folder, progress)
+        if folder:
+            write_accuracy_plot(folder)
+    return trained
 
 
 def _engine(batch_size: int | None, device: Any, compile: bool) -> EngineSettings:

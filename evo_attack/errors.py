@@ -39,3 +39,12 @@ def listed(items: Sequence[object], most: int = 5) -> str:
 def described(error: BaseException) -> str:
     """Somebody else's exception as a short phrase."""
     return f"{type(error).__name__}: {str(error).strip()[:500]}"
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that caused it, says so."""
+    if error is None:
+        return False
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "failed to allocate")
+    named = "MemoryError" in type(error).__name__ or any(p in str(error).lower() for p in phrases)
+    return named or is_out_of_memory(error.__cause__)

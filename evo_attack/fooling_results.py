@@ -8,7 +8,7 @@ from deap.tools import Logbook
 from torch import Tensor
 
 from cppn import Population
-from evo_attack.encodings import Encoding
+from evo_attack.methods.encodings import Encoding
 
 
 @dataclass(frozen=True, eq=False, repr=False)

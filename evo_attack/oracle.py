@@ -1,18 +1,22 @@
 """The only door from a search to the model: it counts, caps and batches every query."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evo_attack.answers import Answers, Reading
-from evo_attack.errors import InputError, ModelError
+from evo_attack.errors import InputError, ModelError, is_out_of_memory
 from evo_attack.image_format import Shape
 from evo_attack.models.session import Session
 from evo_attack.settings import Access, EngineSettings
 
-_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+Score = Callable[[Tensor], Tensor]
+Through = Callable[[Score, Tensor, int], Tensor]
+"""Takes the call to the model, a batch and its offset, and returns the batch's outputs."""
 
 
 class QueriesExhausted(Exception):
@@ -119,13 +123,13 @@ class Oracle:
         return self.reading.read(outputs).limited(self.access)
 
     @torch.no_grad()
-    def outputs(self, images: Tensor, rows: Tensor) -> Tensor:
+    def outputs(self, images: Tensor, rows: Tensor, through: Through | None = None) -> Tensor:
         """The model's own numbers for uint8 images, each charged to the search in `rows`."""
         parts: list[Tensor] = []
         done = 0
         while done < len(images):
             try:
-                part = self.send(images[done : done + self.batch_size])
+                part = self._send(images[done : done + self.batch_size], done, through)
             except QueriesExhausted:
                 self.overhead += Counter({"cut off by max_queries": done})
                 raise
@@ -133,37 +137,47 @@ class Oracle:
                 parts.append(part)
                 done += len(part)
         outputs = torch.cat(parts)
-        self.charge(rows)
+        self.spent.index_add_(0, rows, torch.ones_like(rows))
         self.reading.observe(outputs)
         return outputs
 
-    def charge(self, rows: Tensor) -> None:
-        self.spent.index_add_(0, rows, torch.ones_like(rows))
+    @contextmanager
+    def as_overhead(self, cause: str) -> Iterator[None]:
+        """Queries that belong to no search. They are charged to row 0, and have no budget."""
+        self.open(1, 2**62)
+        before = self.answered
+        yield
+        self.overhead[cause] += self.answered - before
 
-    def send(self, batch: Tensor) -> Tensor | None:
+    def _score(self, batch: Tensor) -> Tensor:
+        count = len(batch)
+        if count < self._fewest:
+            batch = torch.cat([batch, batch[-1:].expand(self._fewest - count, -1, -1, -1)])
+        return self._session.scores(batch)[:count]
+
+    def _send(self, batch: Tensor, start: int, through: Through | None) -> Tensor | None:
         """One call to the model. None if it failed in a way that has now been put right."""
         count = len(batch)
         padding = max(0, self._fewest - count)
         if count + padding > self.left_in_run:
             raise QueriesExhausted
         if padding:
-            batch = torch.cat([batch, batch[-1:].expand(padding, -1, -1, -1)])
             self.overhead["padding"] += padding
-        self.sent += len(batch)
+        self.sent += count + padding
         try:
-            outputs = self._session.scores(batch)[:count]
+            outputs = through(self._score, batch, start) if through else self._score(batch)
         except (ModelError, torch.OutOfMemoryError) as error:
-            self.recover(error, count)
+            self._recover(error, count)
             return None
         if self.columns not in (None, outputs.shape[1]):
             raise ModelError(f"The model gave {self.columns} scores, then {outputs.shape[1]}.")
         self.columns = outputs.shape[1]
         return outputs
 
-    def recover(self, error: Exception, count: int) -> None:
+    def _recover(self, error: Exception, count: int) -> None:
         """Shrink the batch or drop an optimisation after a failed call, or else raise the error."""
         cause: str | None
-        if _is_out_of_memory(error.__cause__ or error):
+        if is_out_of_memory(error):
             cause = "out of memory" if count > self._fewest else None
             self.batch_size = max(self._fewest, count // 2)
         else:
@@ -171,10 +185,3 @@ class Oracle:
         if cause is None:
             raise error
         self.overhead[cause] += count
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    message = str(error).lower()
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        phrase in message for phrase in _MEMORY_PHRASES
-    )

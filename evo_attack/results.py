@@ -37,6 +37,7 @@ class Rows:
         queries: The answers that the search used, the clean and the confirming one included.
         predicted: With `confidence`, the model's answer to the adversarial image.
         distance: The size of the change, in the threat's measure.
+        distortion: The root mean square of the change, on the [0, 1] scale.
     """
 
     index: Tensor
@@ -51,6 +52,7 @@ class Rows:
     predicted: Tensor
     confidence: Tensor
     distance: Tensor
+    distortion: Tensor
 
     def __len__(self) -> int:
         return len(self.status)
@@ -80,6 +82,23 @@ class Rows:
         return cls(**columns, **others)
 
 
+@dataclass(frozen=True, eq=False)
+class TrainedPatch:
+    """A universal patch.
+
+    Attributes:
+        image: uint8 (C + 1, side, side); the last channel is its opacity.
+        curve: For several areas, how many unseen images it fooled, and of how many.
+    """
+
+    image: Tensor
+    curve: list[tuple[float, int, int]]
+
+    def summary(self) -> dict[str, Any]:
+        keys = ("area", "fooled", "attacked")
+        return {"success_by_area": [dict(zip(keys, point, strict=True)) for point in self.curve]}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Rows):
     """The rows of a whole run, with its images.
@@ -99,6 +118,7 @@ class Result(Rows):
     history: Logbook
     seconds: float
     folder: Path | None
+    patch: TrainedPatch | None
     read_adversarial: Callable[[], Tensor] = field(repr=False)
 
     @cached_property
@@ -139,10 +159,11 @@ class Result(Rows):
             "mean_queries_to_fool": float(cost.mean()) if fooled else None,
             "mean_confidence": float(self.confidence[success].mean()) if fooled else None,
             "mean_distance": float(self.distance[success].mean()) if fooled else None,
+            "mean_distortion": float(self.distortion[success].mean()) if fooled else None,
             "overhead": dict(self.overhead),
             "seconds": round(self.seconds, 3),
             "notes": list(self.notes),
-        }
+        } | (self.patch.summary() if self.patch else {})
 
     def __repr__(self) -> str:
         return (

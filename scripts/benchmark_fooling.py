@@ -1,17 +1,26 @@
 """Fooling images per second, beside the bare model and the same search on stock DEAP lists.
 
 python scripts/benchmark_fooling.py MODEL --shape 1x28x28
+
+The peers need: pip install neat-python
 """
 
+import json
+import math
 import random
+from collections import defaultdict
 from dataclasses import replace
+from graphlib import TopologicalSorter
+from itertools import product
 
 import torch
 from benchmarking import BareRate, Plain, now, print_table
 from cyclopts import run
 from deap import base, tools
 
+import cppn
 import evo_attack as ea
+from cppn.population import INPUTS, OUTPUTS
 from evo_attack.image_format import Shape
 
 
@@ -36,6 +45,44 @@ def stock_deap_rate(model: Plain, shape: Shape, children: int, generations: int)
     return children * generations / (now() - began)
 
 
+def compare_renderers(side: int = 64, genomes: int = 400) -> None:
+    """Pixels per second, against neat-python evaluating the same networks pixel by pixel."""
+    from neat.activations import sin_activation
+    from neat.nn import FeedForwardNetwork
+
+    generator = torch.Generator().manual_seed(0)
+    population = cppn.Population.minimal(genomes, 3, generator)
+    for _ in range(50):
+        population = cppn.mutate(population, generator)
+    networks = []
+    for index in range(10):
+        links = defaultdict(list)
+        for link in json.loads(cppn.to_json(population[index]))["connections"]:
+            links[link["to"]].append((link["from"], link["weight"]))
+        needed = set(OUTPUTS[3])
+        order = list(
+            TopologicalSorter({end: dict(into) for end, into in links.items()}).static_order()
+        )
+        for node in reversed(order):
+            needed.update(dict(links[node]) if node in needed else ())
+        nodes = [
+            (n, sin_activation, sum, 0.0, 1.0, links[n]) for n in order if n in needed - set(INPUTS)
+        ]
+        networks.append(FeedForwardNetwork(list(INPUTS), list(OUTPUTS[3]), nodes))
+    steps = [2 * step / side - 1 for step in range(side)]
+    began = now()
+    for network, x, y in product(networks, steps, steps):
+        network.activate((x, y, math.hypot(x, y), 1.0))
+    theirs = len(networks) * side**2 / (now() - began)
+    cppn.render(population, side, side)
+    began = now()
+    cppn.render(population, side, side)
+    ours = genomes * side**2 / (now() - began)
+    print(
+        f"Pixels a second: ours {ours:,.0f}, neat-python {theirs:,.0f}, ratio {ours / theirs:.0f}"
+    )
+
+
 def main(
     model: str,
     /,
@@ -43,7 +90,7 @@ def main(
     shape: str | None = None,
     children: int = 200,
     generations: int = 100,
-    deap: bool = True,
+    peers: bool = True,
 ) -> None:
     loaded = ea.load_model(model, shape=shape)
     assert loaded.shape, "Give --shape."
@@ -53,7 +100,8 @@ def main(
         encoding = replace(encoding, children=children)
         fooled = ea.fool(loaded, None, encoding, generations=generations, progress=bare)
         rates[encoding.name] = fooled.queries / (fooled.seconds - bare.seconds + paused)
-    if deap:
+    if peers:
+        compare_renderers()
         rates["direct, stock DEAP lists"] = stock_deap_rate(
             Plain(loaded), loaded.shape, children, 10
         )

@@ -95,7 +95,7 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
         if 0 < peer_images < len(labels):
             run_ours(peer_images)
         plain = Plain(loaded)
-        for name in PEERS[method.name] if peer_images else ():
+        for name in PEERS.get(method.name, ()) if peer_images else ():
             np.random.seed(seed)
             torch.manual_seed(seed)
             run_peer(name, plain, method, pixels[:1], labels[:1], budget=1)  # its imports
@@ -119,6 +119,6 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
 if __name__ == "__main__":
     app = App(help=__doc__)
     for kind in METHODS:
-        if kind.name in PEERS:
+        if kind is not ea.UniversalPatch:
             app.command(command_for(kind), name=kind.name)
     app()

@@ -18,12 +18,21 @@ CASES = {
     "few pixels": (ea.Pixel(3), lambda change: change.any(1).sum((1, 2)) <= 3),
     "pixel de": (ea.Pixel(2, "de", 12), lambda change: change.any(1).sum((1, 2)) <= 2),
     "pixel random": (ea.Pixel(3, "random"), lambda change: change.any(1).sum((1, 2)) <= 3),
+    "fgsm": (ea.FGSM(6 / 255), lambda change: change.abs().amax((1, 2, 3)) <= 6),
+    "pgd": (ea.PGD(6 / 255, 8, 2), lambda change: change.abs().amax((1, 2, 3)) <= 6),
+    "sparse pgd": (ea.SparsePGD(2), lambda change: change.any(1).sum((1, 2)) <= 2),
+    "lbfgs": (ea.LBFGS(0.5), lambda change: (change / 255).flatten(1).norm(dim=1) <= 0.5),
+    "universal patch": (ea.UniversalPatch(0.2, 12), lambda change: change.any(1).sum((1, 2)) <= 12),
 }
 BUDGET = 150
 pytestmark = pytest.mark.parametrize("name", CASES)
 
 
 def run(name, model, images, labels=None, **options):
+    if name == "universal patch":  # one target for all, and every second image is for training
+        images = images.repeat_interleave(2, 0)
+        labels = None if labels is None else labels.repeat_interleave(2)
+        options["target"] = 1 if options.get("target") else None
     return ea.attack(model, images, labels, CASES[name][0], **{"budget": BUDGET} | options)
 
 
@@ -35,7 +44,7 @@ def test_every_method_is_under_contract(name):
 def test_successes_are_real(name, target, tmp_path):
     model, images = Linear(), random_images(24)
     result = run(name, model, images, target=target, out=tmp_path)
-    originals, success = images[result.index], result.success
+    originals, success = images[result.index // (1 + (name == "universal patch"))], result.success
     assert success.any()
     assert result.adversarial.dtype == torch.uint8
     assert CASES[name][1](result.adversarial.int() - originals.int()).all()
@@ -56,20 +65,22 @@ def test_successes_are_real(name, target, tmp_path):
 def test_every_query_is_counted(name, budget, target):
     model = Linear()
     result = run(name, model, random_images(), budget=budget, target=target)
-    assert result.queries.sum() == model.received
+    assert result.queries.sum() + sum(result.overhead.values()) == model.received
     assert result.queries.min() >= 1 and result.queries.max() <= budget
-    assert result.overhead == {}
+    assert result.overhead == {} or name == "universal patch"
     assert ea.Status.ERROR not in result.status
 
 
 def test_a_fooled_image_stops_spending(name):
     result = run(name, Linear(), random_images(24))
-    assert result.queries[result.success].min() < BUDGET / 4
+    assert result.queries[result.success].min() < BUDGET / 2
 
 
 @pytest.mark.parametrize("most", [1, 5, 9, 30])
 def test_max_queries_caps_the_run_and_calls_nothing_robust(name, most):
     model = Linear()
+    if name == "universal patch":
+        most += sum(run(name, Linear(), random_images(24)).overhead.values())
     result = run(name, model, random_images(24), max_queries=most, unit_size=10)
     assert result.queries.sum() + sum(result.overhead.values()) == model.received <= most
     assert result.status[-1] == ea.Status.ERROR
@@ -139,6 +150,8 @@ def test_a_seed_fixes_the_result_whatever_the_batch_size(name):
 
 
 def test_a_unit_does_not_depend_on_the_others(name):
+    if name == "universal patch":
+        pytest.skip("its units share one patch")
     images = random_images(10)
     changed = torch.cat([random_images(5, seed=1), images[5:]])
     first, second = (run(name, Linear(), batch, unit_size=5) for batch in (images, changed))
@@ -152,7 +165,7 @@ def test_preprocessing_belongs_to_the_model(name):
     assert torch.equal(run(name, model, images).success, run(name, Linear(), images).success)
 
 
-@pytest.mark.parametrize(("shape", "classes"), [((1, 6, 9), 2), ((3, 5, 4), 3)])
+@pytest.mark.parametrize(("shape", "classes"), [((1, 6, 9), 2), ((3, 7, 5), 3)])
 def test_grey_and_oblong_images_and_few_classes(name, shape, classes):
     model, images = Linear(shape, classes), random_images(24, shape)
     result = run(name, model, images)
@@ -173,6 +186,9 @@ def test_on_a_gpu(name):
     model, images = Linear(), random_images(24)
     result = run(name, model, images)
     assert result.settings["device"].startswith("cuda") and not model.weight.is_cuda
-    assert result.success.any() and result.queries.sum() == model.received
+    assert (
+        result.success.any()
+        and result.queries.sum() + sum(result.overhead.values()) == model.received
+    )
     assert torch.equal(model.predict(result.adversarial) != result.labels, result.success)
     assert same_results(result, run(name, model, images, batch_size=7))

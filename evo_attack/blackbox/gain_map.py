@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from evo_attack.blackbox.painting import corner_colours
 from evo_attack.evolve.operators import gumbel
+from evo_attack.evolve.painting import corner_colours
 from evo_attack.evolve.search import PerSearch
 
 # A gene's score is the logarithm of its weight in a draw, times the temperature.

@@ -3,8 +3,8 @@
 import torch
 from torch import Generator, Tensor
 
-from evo_attack.blackbox.painting import paint
 from evo_attack.evolve import operators
+from evo_attack.evolve.painting import paint
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
 from evo_attack.goals import Goal

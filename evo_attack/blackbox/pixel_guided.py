@@ -7,8 +7,8 @@ import torch
 from torch import Generator, Tensor
 
 from evo_attack.blackbox.gain_map import GainMap
-from evo_attack.blackbox.painting import corner_colours, paint
 from evo_attack.evolve.operators import brood_size, normal, pick
+from evo_attack.evolve.painting import corner_colours, paint
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
 from evo_attack.methods import Pixel

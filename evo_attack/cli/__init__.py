@@ -13,6 +13,7 @@ from evo_attack.cli.demo import demo
 from evo_attack.cli.fool import fool, redraw
 from evo_attack.cli.replay import replay
 from evo_attack.cli.terminal import ExitCode, complain, showing_warnings
+from evo_attack.cli.train import train
 from evo_attack.errors import EvoAttackError, ModelError
 from evo_attack.methods import METHODS
 
@@ -24,7 +25,7 @@ app = App(
 app.command(demo)
 for _method in METHODS:
     app.command(attack_command(_method), name=_method.name)
-for _command in (fool, redraw, replay):
+for _command in (fool, redraw, replay, train):
     app.command(_command)
 
 

@@ -89,6 +89,7 @@ def print_result(title: str, result: "Result") -> None:
         median, mean = summary["median_queries_to_fool"], summary["mean_queries_to_fool"]
         rows.append(("Queries per success", f"median {median:,.0f}, mean {mean:,.0f}"))
         rows.append(("Confidence in the wrong class", f"mean {summary['mean_confidence']:.1%}"))
+        rows.append(("RMS distortion", f"mean {summary['mean_distortion']:.4f}"))
     if summary["errors"]:
         rows.append(("Errors", f"{summary['errors']:,}"))
     print_table(title, rows + cost_rows(summary))

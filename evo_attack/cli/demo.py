@@ -6,8 +6,8 @@ from evo_attack.cli.attack import print_result
 from evo_attack.cli.fool import print_fooled
 from evo_attack.cli.options import Output
 from evo_attack.cli.terminal import output, progress_bar
-from evo_attack.encodings import CPPN, Direct
 from evo_attack.methods import Pixel
+from evo_attack.methods.encodings import CPPN, Direct
 
 
 def demo(*, out: Path | None = None) -> None:
@@ -17,9 +17,9 @@ def demo(*, out: Path | None = None) -> None:
         out: A new or empty folder for the results. By default a new one under runs/.
     """
     from evo_attack.api import attack, fool
-    from evo_attack.runs.folder import new_run_folder
+    from evo_attack.runs.folder import run_folder
 
-    with new_run_folder(Output(out).folder("demo"), "demo") as folder:
+    with run_folder(Output(out).folder("demo"), "demo") as folder:
         assert folder is not None
         with progress_bar("pixel") as progress:
             result = attack(

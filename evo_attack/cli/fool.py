@@ -10,8 +10,8 @@ from cyclopts import Parameter
 from evo_attack.cli import options
 from evo_attack.cli.replay import replay_rows
 from evo_attack.cli.terminal import ExitCode, cost_rows, print_closing, print_table, progress_bar
-from evo_attack.encodings import CPPN, Direct, Encoding
 from evo_attack.errors import InputError, require_integer
+from evo_attack.methods.encodings import CPPN, Direct, Encoding
 from evo_attack.settings import EngineSettings, FoolingLimits
 from evo_attack.wording import percent, share
 

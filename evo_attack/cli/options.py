@@ -45,14 +45,14 @@ ModelSpec = Annotated[
     str,
     Parameter(
         help="demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
-        "package.module:factory or model.pt2."
+        "package.module:factory, model.pt2 or a training run's folder."
     ),
 ]
 ImagesSpec = Annotated[
     str,
     Parameter(
         help="An image, a folder (flat, with a labels.csv, or with a subfolder per class), a "
-        "labels file, an .npz, demo:cifar10 or demo:mnist."
+        "labels file, an .npz, demo:cifar10, demo:mnist, or such as torchvision:mnist-train."
     ),
 ]
 Labels = Annotated[

@@ -81,4 +81,4 @@ def progress_bar(title: str) -> Iterator[Callable[[Any], None]]:
     bar = Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal)
     with bar, redirect_stdout(sys.stderr):
         task = bar.add_task("loading", total=None)
-        yield lambda now: bar.update(task, total=1, completed=now.fraction, description=str(now))
+        yield lambda now: bar.update(task, total=1, completed=now.fraction, description=now.status)

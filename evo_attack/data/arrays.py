@@ -1,5 +1,7 @@
 """Images that come as arrays: their scale follows from the dtype, their layout from the shape."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from evo_attack.image_format import ImageFormat, Shape
 _ROUNDING_SLACK = 0.5 / 255
 _LAYOUTS = {2: ("HW",), 3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}
 _VALUES_PER_CHECK = 2**24
+_MOST_BYTES_HELD = 2**31
 
 
 def to_uint8(values: Any) -> Tensor:
@@ -93,6 +96,7 @@ class ArraySource(ImageSource):
         self, array: Any, image_format: ImageFormat, count: int | None, limit: int | None
     ) -> None:
         self._array, self._format = array, image_format
+        self.in_memory = isinstance(array, Tensor | np.ndarray)
         self._layout = find_layout(tuple(array.shape), image_format, count)
         self.total, channels, height, width = _sizes(tuple(array.shape), self._layout)
         self.shape: Shape = image_format.shape or (channels, height, width)
@@ -109,6 +113,26 @@ class ArraySource(ImageSource):
         resized = [fitted(to_picture(image), self.shape, self._format) for image in images]
         return torch.stack(resized).contiguous()
 
+    def take(self, indices: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        array = self._array
+        if not (
+            isinstance(array, Tensor) and array.shape[1:] == self.shape and self._layout == "NCHW"
+        ):
+            return super().take(indices)
+        chosen = list(indices)
+        return to_uint8(array[chosen]).contiguous(), None if self.labels is None else self.labels[
+            chosen
+        ]
+
     def _levels(self, start: int, stop: int) -> Tensor:
         part = self._array[start:stop] if "N" in self._layout else self._array[:]
         return as_nchw(to_uint8(part), self._layout)
+
+
+def held_in_memory(source: ImageSource) -> ImageSource:
+    """For reading many times in random order. A source too large for that is returned as it is."""
+    if len(source) * math.prod(source.shape) > _MOST_BYTES_HELD:
+        return source
+    held = ArraySource(source.images(0, len(source)), ImageFormat(source.shape), len(source), None)
+    held.names, held.labels, held.origin = source.names, source.labels, source.origin
+    return held

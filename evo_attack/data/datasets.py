@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from evo_attack.classes import Classes
 from evo_attack.data.arrays import ArraySource
@@ -78,3 +79,12 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, tuple | list):
         return item[0], item[1] if len(item) > 1 else None
     return item, None
+
+
+def dataset_of(loader: DataLoader) -> Any:
+    """The items that a loader yields. They stay lazy, unless only the loader can make them."""
+    dataset = loader.dataset
+    plain = loader.collate_fn is default_collate and loader.batch_size is not None
+    if plain and not isinstance(dataset, IterableDataset):
+        return Subset(dataset, sorted(map(int, loader.sampler)))
+    return [item for batch in loader for item in zip(*_image_and_label(batch), strict=True)]

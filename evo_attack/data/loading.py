@@ -11,12 +11,13 @@ from torch import Tensor
 from evo_attack.classes import Classes
 from evo_attack.data.archives import StoredArray, open_archive
 from evo_attack.data.arrays import ArraySource
-from evo_attack.data.datasets import DatasetSource
+from evo_attack.data.datasets import DatasetSource, dataset_of
 from evo_attack.data.files import FileSource, list_images
 from evo_attack.data.labels import to_indices
 from evo_attack.data.labels_file import TABLE_SUFFIXES, read_labels_file
+from evo_attack.data.published import demo_archive, torchvision_arrays
 from evo_attack.data.source import ImageSource
-from evo_attack.errors import InputError, listed, require_choice, require_integer
+from evo_attack.errors import InputError, listed, require_integer
 from evo_attack.image_format import ImageFormat
 
 PREDICTED = "predicted"
@@ -36,7 +37,10 @@ def open_images(
         table, labels = Path(labels).expanduser(), None
 
     origin = str(images) if isinstance(images, str | Path) else None
-    if origin is not None:
+    if origin is not None and origin.startswith("torchvision:"):
+        images, published = torchvision_arrays(origin.removeprefix("torchvision:"))
+        labels = published if own_labels else labels
+    elif origin is not None:
         images = _locate(origin)
         if images.suffix.lower() == ".npz":
             images, stored = open_archive(images, own_labels)
@@ -70,7 +74,7 @@ def _in_memory(
     if isinstance(images, Tensor | np.ndarray | StoredArray):
         return ArraySource(images, image_format, None if labels is None else len(labels), limit)
     if isinstance(images, torch.utils.data.DataLoader):
-        raise InputError("Images are read by index: pass the loader's `.dataset`.")
+        images = dataset_of(images)
     if isinstance(images, Image.Image):
         images = [images]
     if not (hasattr(images, "__len__") and hasattr(images, "__getitem__")):
@@ -80,9 +84,7 @@ def _in_memory(
 
 def _locate(origin: str) -> Path:
     if origin.startswith("demo:"):
-        name = origin.removeprefix("demo:")
-        require_choice("The demo images", name, ("cifar10", "mnist"))
-        return Path(__file__).parents[1] / "assets" / f"{name}.npz"
+        return demo_archive(origin.removeprefix("demo:"))
     path = Path(origin).expanduser()
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from evo_attack.image_format import Shape
@@ -21,6 +22,7 @@ class ImageSource(ABC):
     names: Sequence[str]
     labels: Tensor | None = None
     origin: str | None = None
+    in_memory = False
 
     def __len__(self) -> int:
         return len(self.names)
@@ -32,3 +34,30 @@ class ImageSource(ABC):
     def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
         """Those images, and their labels if they have any."""
         return self.images(start, stop), None if self.labels is None else self.labels[start:stop]
+
+    def take(self, indices: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """As `read`, for images in any order."""
+        images, labels = zip(*(self.read(index, index + 1) for index in indices), strict=True)
+        return torch.cat(images), None if labels[0] is None else torch.cat(labels)
+
+    def place_among_given(self, indices: Tensor) -> Tensor:
+        return indices
+
+
+class Subset(ImageSource):
+    """Evenly spaced images of another source."""
+
+    def __init__(self, source: ImageSource, chosen: range) -> None:
+        self._source, self._chosen = source, chosen
+        self.shape, self.origin, self.in_memory = source.shape, source.origin, source.in_memory
+        self.names = [source.names[index] for index in chosen]
+        self.labels = None if source.labels is None else source.labels[list(chosen)]
+
+    def images(self, start: int, stop: int) -> Tensor:
+        return self.read(start, stop)[0]
+
+    def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
+        return self._source.take(self._chosen[start:stop])
+
+    def place_among_given(self, indices: Tensor) -> Tensor:
+        return self._chosen.start + self._chosen.step * indices

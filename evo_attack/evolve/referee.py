@@ -43,8 +43,8 @@ class Referee:
         self._clean_margin = goal.margin(self.clean.scores)
         self._assumptions = self._current_assumptions()
         self.reserve = REPEATS if oracle.varies else 1
-        self.fooled, self.moved, self.exhausted, self.saw_invalid = torch.zeros(
-            (4, len(originals)), dtype=torch.bool, device=oracle.device
+        self.fooled, self.moved, self.exhausted, self.saw_invalid, self.saw_gradient = torch.zeros(
+            (5, len(originals)), dtype=torch.bool, device=oracle.device
         )
         # The unconfirmed candidate in `adversarial`: its log-probability, margin and class.
         self._strength = torch.full_like(self._clean_margin, -torch.inf)
@@ -78,7 +78,8 @@ class Referee:
         """
         if wanted is None:
             wanted = torch.ones(genes.shape[:2], dtype=torch.bool, device=genes.device)
-        self.exhausted[self.active] = ~wanted.any(1)
+        else:
+            self.end_searches(~wanted.any(1))
         fitness = torch.full(wanted.shape, -torch.inf, device=genes.device)
         granted = self.oracle.grant(self.active, wanted, self.reserve).nonzero()
         for start in range(0, len(granted), self.oracle.chunk_size):
@@ -113,16 +114,20 @@ class Referee:
         self._margin[rows[winners]] = margin[winners].to(self._margin.dtype)
         self._predicted[rows[winners]] = answers.predicted[winners]
 
+    def end_searches(self, which: Tensor | bool = True) -> None:
+        """For a method that has nothing left to try on these active searches."""
+        self.exhausted[self.active] = which
+
     def settle(self, toolbox: Toolbox) -> dict[str, float]:
-        staying = self.retire(self.exhausted[self.active])
+        staying = self._retire()
         if staying is not None:
             toolbox.retire(staying)
         queries, fooled = torch.stack([self.oracle.spent.sum(), self.fooled.sum()]).tolist()
         return {"queries": queries, "searching": len(self.active), "fooled": fooled}
 
-    def retire(self, ended: Tensor) -> Tensor | None:
+    def _retire(self) -> Tensor | None:
         """Confirm what is due. If any search leaves, return the places of those that stay."""
-        rows = self.active
+        rows, ended = self.active, self.exhausted[self.active]
         strength = self._strength[rows]
         due = strength > -torch.inf
         if self.goal.confidence is not None:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from evo_attack.encodings import Direct
 from evo_attack.evolve.operators import integers, mutate_polynomial
 from evo_attack.fooling.map_elites import MapElites
+from evo_attack.methods.encodings import Direct
 
 
 class DirectSearch(MapElites):

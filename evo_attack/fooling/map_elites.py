@@ -7,14 +7,16 @@ import torch
 from deap.base import Toolbox
 from torch import Generator, Tensor
 
-from evo_attack.encodings import Encoding
 from evo_attack.evolve.archive import select_in_turn, select_uniform
 from evo_attack.fooling.curator import Curator
+from evo_attack.methods.encodings import Encoding
 
-FEWEST_CHILDREN, MOST_CHILDREN = 4, 400
+MOST_CHILDREN = 400
 
 
 class MapElites(ABC):
+    fewest_children = 4
+
     def __init__(self, encoding: Encoding, curator: Curator, generator: Generator) -> None:
         self.encoding, self.curator, self.generator = encoding, curator, generator
         self.shape = curator.oracle.shape
@@ -44,7 +46,9 @@ class MapElites(ABC):
             cells = torch.arange(len(curator.classes), device=self.generator.device)
         else:
             cells = curator.unfinished
-        children = self.encoding.children or min(max(len(cells), FEWEST_CHILDREN), MOST_CHILDREN)
+        children = self.encoding.children or min(
+            max(len(cells), self.fewest_children), MOST_CHILDREN
+        )
         parents = self.toolbox.select(cells, curator.affordable(children))
         return self.toolbox.mutate(curator.archive.genomes[parents])
 

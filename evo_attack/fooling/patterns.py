@@ -3,12 +3,13 @@
 from torch import Tensor
 
 import cppn
-from evo_attack.encodings import CPPN
 from evo_attack.fooling.map_elites import MapElites
+from evo_attack.methods.encodings import CPPN
 
 
 class PatternSearch(MapElites):
     encoding: CPPN
+    fewest_children = 64  # laying out a brood costs as much as drawing dozens of small images
 
     def initialise(self, count: int) -> cppn.Population:
         channels, room = self.shape[0], self.encoding.max_hidden

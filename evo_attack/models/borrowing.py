@@ -32,7 +32,7 @@ class Loan:
             if tensor not in self._tensors and not nn.parameter.is_lazy(tensor):
                 self._tensors[tensor] = tensor.data
                 tensor.data = tensor.data.clone()
-        _set_mode(root, False)
+        set_mode(root, False)
 
     @contextmanager
     def borrowing_all_called(self) -> Iterator[None]:
@@ -63,7 +63,7 @@ class Loan:
 
     def give_back(self) -> None:
         for root in self._roots:
-            _set_mode(root, self._modules[root][0])
+            set_mode(root, self._modules[root][0])
         for module, (training, buffers) in self._modules.items():
             module.training = training
             for name, buffer in buffers.items():
@@ -72,6 +72,6 @@ class Loan:
             tensor.data = data
 
 
-def _set_mode(module: nn.Module, training: bool) -> None:
+def set_mode(module: nn.Module, training: bool) -> None:
     with suppress(NotImplementedError):  # an exported program has no modes
         module.train(training)

@@ -13,6 +13,7 @@ from evo_attack.classes import Classes
 from evo_attack.errors import EvoAttackError, InputError, described, require_choice
 from evo_attack.image_format import ImageFormat, Shape, check_size
 from evo_attack.models import hubs, local
+from evo_attack.models.exporting import MODEL_FILE
 from evo_attack.models.model import Model
 from evo_attack.randomness import private_global_generators
 from evo_attack.settings import Outputs
@@ -25,7 +26,7 @@ _HUBS = {
 }
 _FORMS = (
     "demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
-    "package.module:factory or model.pt2"
+    "package.module:factory, model.pt2 or a training run's folder"
 )
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
@@ -115,6 +116,8 @@ def _load(spec: str) -> Model:
     hub, _, name = spec.partition(":")
     if hub in _HUBS and name:
         return _HUBS[hub](name)
+    if (folder := Path(spec).expanduser()).is_dir():
+        return local.load_exported(folder / MODEL_FILE)
     if spec.lower().endswith(".pt2"):
         return local.load_exported(Path(spec).expanduser())
     if spec.lower().endswith(_WEIGHTS_SUFFIXES):

@@ -18,6 +18,7 @@ from torch import nn
 
 from evo_attack.errors import InputError, listed
 from evo_attack.image_format import ImageFormat
+from evo_attack.models.exporting import DETAILS, with_details
 from evo_attack.models.model import Model
 
 
@@ -53,7 +54,9 @@ def load_factory(source: str, attribute: str) -> Model:
 def load_exported(path: Path) -> Model:
     if not zipfile.is_zipfile(_existing(path)):
         raise InputError(f"{path} was not written by torch.export.save, or is cut short.")
-    return _from_program(torch.export.load(path))
+    beside = {DETAILS: ""}
+    model = _from_program(torch.export.load(path, extra_files=beside))
+    return with_details(model, beside[DETAILS]) if beside[DETAILS] else model
 
 
 def _from_program(program: torch.export.ExportedProgram) -> Model:

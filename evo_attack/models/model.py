@@ -27,6 +27,7 @@ class Model:
     std: tuple[float, ...] = (1.0,)
     outputs: Outputs = "auto"
     output_key: str | None = None
+    differentiable: bool = True
     batch_limits: tuple[int, int | None] = (1, None)
 
     @property

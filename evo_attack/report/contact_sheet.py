@@ -22,7 +22,7 @@ def write_contact_sheet(folder: RunFolder) -> None:
     for row in fooled[:MOST_TILES]:
         original, changed = (open_picture(folder.file(row[k])) for k in ("original", "adversarial"))
         tile = enlarged(changed)
-        if record["method"]["name"] == "pixel":
+        if "pixels" in record["method"]:
             _ring_changes(tile, original, changed)
         caption = [
             f"was {float(row['clean_confidence']):.0%} {row['label_name']}",

@@ -11,6 +11,7 @@ from deap.base import Toolbox
 from deap.tools import Logbook
 
 from evo_attack.classes import require_known
+from evo_attack.data.pictures import save_png
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import EvoAttackWarning, InputError
 from evo_attack.evolve.referee import Referee
@@ -20,14 +21,16 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.oracle import Oracle
 from evo_attack.randomness import derived_seed, private_global_generators
-from evo_attack.results import NONE, Result, Rows
+from evo_attack.results import NONE, Result, Rows, TrainedPatch
 from evo_attack.runs import notes
 from evo_attack.runs.attack_store import AttackStore
 from evo_attack.runs.folder import RunFolder
 from evo_attack.runs.progress import OnProgress, Progress
+from evo_attack.runs.searches import StartSearch, search_for
 from evo_attack.runs.targets import Targets
 from evo_attack.runs.unit import Plan, Unit
 from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.whitebox.gradients import no_gradients
 
 
 def default_unit_size(shape: Shape, device: torch.device) -> int:
@@ -51,6 +54,10 @@ class AttackRun:
     ) -> None:
         check_size(source.shape)
         method.check_shape(source.shape)
+        if method.query_only_twin and not model.differentiable:
+            raise no_gradients(method, f"{model.name} gives none")
+        if method.query_only_twin and settings.access != "scores":
+            raise no_gradients(method, f"access={settings.access!r} hides them")
         self.model, self.source, self.method = model, source, method
         self.settings, self.engine, self.progress = settings, engine, progress
         self.targets = Targets.given(target, len(source), model.classes)
@@ -58,13 +65,14 @@ class AttackRun:
             require_known(source.labels, len(model.class_names), "The labels")
             require_known(self.targets.per_image, len(model.class_names), "The targets")
         self.history = Logbook()
+        self.patch: TrainedPatch | None = None
         self.warning: str | None = None
         self.labelled = source.labels is not None
         self.answered = self.correct = self.searched = self.fooled = 0
 
+    @torch.inference_mode(False)
     def run(self, folder: RunFolder | None, customise: Callable[[Toolbox], None] | None) -> Result:
         began, settings, shape = time.perf_counter(), self.settings, self.source.shape
-        store = AttackStore(self.source, self.model.classes, folder)
         with open_session(self.model, self.engine.device, self.engine.compile) as session:
             oracle = Oracle(
                 session,
@@ -74,10 +82,13 @@ class AttackRun:
                 max_queries=settings.max_queries,
             )
             unit_size = settings.unit_size or default_unit_size(shape, oracle.device)
-            plan = Plan(self.method, settings, self.targets, unit_size, customise)
+            start_search = self.prepare(oracle)
+            store = AttackStore(self.source, self.model.classes, folder)
+            plan = Plan(self.method, start_search, settings, self.targets, unit_size, customise)
             used = asdict(settings) | asdict(self.engine) | {"target": self.targets.describe()}
             used.update(oracle.describe_engine(), unit_size=unit_size)
             if folder:
+                folder.begin()
                 folder.update(**self._description(oracle), settings=used)
             for number in range(-(-len(self.source) // unit_size)):
                 self._run_unit(plan, oracle, number, store)
@@ -92,11 +103,18 @@ class AttackRun:
             history=self.history,
             seconds=time.perf_counter() - began,
             folder=folder.path if folder else None,
+            patch=self.patch,
             read_adversarial=store.adversarial,
         )
+        if folder and self.patch:
+            save_png(self.patch.image, folder.file("patch.png"))
         if folder:
             folder.update(**self._description(oracle), summary=result.summary())
         return result
+
+    def prepare(self, oracle: Oracle) -> StartSearch:
+        """Do what comes before the first unit, and say how each unit is to be searched."""
+        return search_for(self.method)
 
     def _run_unit(self, plan: Plan, oracle: Oracle, number: int, store: AttackStore) -> None:
         start = number * plan.unit_size
@@ -137,7 +155,9 @@ class AttackRun:
         total = len(self.source) * (oracle.classes - 1 if self.targets.rule == "all" else 1)
         ahead = int(oracle.remaining(referee.active).sum()) / oracle.budget
         done = self.searched + len(referee.fooled) - ahead
-        self.progress(Progress(done / total, oracle.sent, self.fooled + int(referee.fooled.sum())))
+        self.progress(
+            Progress.of_search(done / total, oracle.sent, self.fooled + int(referee.fooled.sum()))
+        )
 
     def _description(self, oracle: Oracle) -> dict[str, Any]:
         return {

@@ -1,12 +1,12 @@
 """Where an attack's finished units go: into memory, and into the run folder if there is one."""
 
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import torch
 from torch import Tensor
 
 from evo_attack.classes import Classes
-from evo_attack.data.arrays import ArraySource
 from evo_attack.data.pictures import read_png, save_png
 from evo_attack.data.source import ImageSource
 from evo_attack.results import NONE, Rows, Status
@@ -18,11 +18,13 @@ class AttackStore:
     def __init__(self, source: ImageSource, classes: Classes, folder: RunFolder | None) -> None:
         self._source, self._classes, self._folder = source, classes, folder
         self.parts: list[Rows] = []
-        in_memory = isinstance(source, ArraySource) and source.origin is None
-        self._images: list[Tensor] | None = [] if folder is None or in_memory else None
+        self._places: list[Tensor] = []
+        self._images: list[Tensor] | None = [] if folder is None or source.in_memory else None
 
     def add(self, finished: Finished) -> None:
-        self.parts.append(finished.rows)
+        given = self._source.place_among_given(finished.rows.index)
+        self.parts.append(replace(finished.rows, index=given))
+        self._places.append(finished.rows.index)
         if self._images is not None:
             self._images.append(finished.adversarial)
         if self._folder is not None:
@@ -35,16 +37,16 @@ class AttackStore:
             self._images = [torch.cat(self._images)] if len(self._images) > 1 else self._images
             return self._images[0]
         assert self._folder is not None
-        images = self._source.images(0, len(self._source))[Rows.joined(self.parts).index]
+        images = self._source.images(0, len(self._source))[torch.cat(self._places)]
         for place, row in enumerate(self._folder.rows()):
             if row["adversarial"]:
                 images[place] = read_png(self._folder.file(row["adversarial"]))
         return images
 
     def _save(self, folder: RunFolder, finished: Finished, place: int) -> dict[str, object]:
-        rows = finished.rows
+        rows = self.parts[-1]
         index, target = int(rows.index[place]), int(rows.targets[place])
-        name = self._source.names[index]
+        name = self._source.names[int(finished.rows.index[place])]
         original = adversarial = ""
         if rows.status[place] == Status.FOOLED:
             stem = f"{index:06d}"
@@ -68,6 +70,7 @@ class AttackStore:
             **self._class_cells("predicted", rows.predicted[place]),
             "confidence": _number(rows.confidence[place]),
             "distance": _number(rows.distance[place]),
+            "distortion": _number(rows.distortion[place]),
             "original": original,
             "adversarial": adversarial,
         }

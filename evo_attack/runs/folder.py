@@ -11,9 +11,13 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from evo_attack.errors import InputError
+from filelock import FileLock, Timeout
+
+from evo_attack.errors import InputError, listed
 
 FORMAT = 1
+_LOCK = ".lock"
+_HARMLESS = {_LOCK, "run.json.partial", ".DS_Store", "Thumbs.db"}
 _LIBRARIES = ("evo-attack", "torch", "torchvision", "deap", "numpy", "pillow")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -23,6 +27,7 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
+        self.begun = False
 
     def record(self) -> dict[str, Any]:
         try:
@@ -65,35 +70,70 @@ class RunFolder:
                     is_new = False
                 writer.writerow(map(_never_a_formula, row.values()))
 
+    def write_rows(self, rows: Iterable[Mapping[str, object]], name: str = "results.csv") -> None:
+        self.file(name).unlink(missing_ok=True)
+        self.append_rows(rows, name)
+
+    def begin(self, **identity: dict[str, Any]) -> None:
+        """Record what decides the run's result, or check that a resumed run still has it."""
+        identity = json.loads(_as_json(identity))
+        earlier = self.record().get("identity", identity)
+        differences = [
+            f"{part} {key} was {was.get(key)!r} and is now {identity.get(part, {}).get(key)!r}"
+            for part, was in earlier.items()
+            for key in was | identity.get(part, {})
+            if was.get(key) != identity.get(part, {}).get(key)
+        ]
+        if differences:
+            raise InputError(
+                f"{self.path} holds another run, and is never overwritten: {listed(differences)}."
+            )
+        self.update(identity=identity, state="running")
+        self.begun = True
+
     def update(self, **changes: Any) -> None:
+        self._write_record(self.record() | changes)
+
+    def _write_record(self, record: dict[str, Any]) -> None:
         draft = self.path / "run.json.partial"
-        draft.write_text(_as_json(self.record() | changes), encoding="utf-8")
+        draft.write_text(_as_json(record), encoding="utf-8")
         draft.replace(self.path / "run.json")
+
+    def _contents(self) -> set[str]:
+        return {entry.name for entry in self.path.iterdir()} - _HARMLESS
 
 
 @contextmanager
-def new_run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]:
-    """Claim an empty folder. A run that fails before it has any result leaves it empty."""
+def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]:
+    """Hold a folder that is empty, or has a run of this kind that `begin` may resume.
+
+    A run that fails before it has written anything leaves nothing behind.
+    """
     if path is None:
         yield None
         return
     folder = RunFolder(path)
     existed = folder.path.exists()
-    _claim(folder.path, kind)
     try:
-        yield folder
-    except BaseException as error:
-        with suppress(OSError):
-            if [entry.name for entry in folder.path.iterdir()] != ["run.json"]:
-                folder.update(state="interrupted")
-            else:
-                (folder.path / "run.json").unlink()
-                if not existed:
-                    folder.path.rmdir()
-        if isinstance(error, OSError):
-            raise InputError(f"Cannot write the run folder {folder.path}: {error}") from error
-        raise
-    folder.update(state="finished")
+        with _locked(folder, kind):
+            if not folder._contents():
+                folder._write_record(_first_record(kind))
+            try:
+                yield folder
+            except BaseException:
+                with suppress(OSError):
+                    if folder._contents() == {"run.json"}:
+                        (folder.path / "run.json").unlink()
+                    elif folder.begun:
+                        folder.update(state="interrupted")
+                raise
+            folder.update(state="finished")
+    except OSError as error:
+        raise InputError(f"Cannot write the run folder {folder.path}: {error}") from error
+    finally:
+        if not existed:
+            with suppress(OSError):
+                folder.path.rmdir()
 
 
 def file_stem(name: str) -> str:
@@ -101,22 +141,36 @@ def file_stem(name: str) -> str:
     return re.sub(r"[^\w-]+", "_", name)[:40]
 
 
-def _claim(path: Path, kind: str) -> None:
-    record = {
+@contextmanager
+def _locked(folder: RunFolder, kind: str) -> Iterator[None]:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    contents = folder._contents()
+    if contents and (
+        "run.json" not in contents or folder.record().get("kind") != kind or kind != "training"
+    ):
+        raise InputError(
+            f"{folder.path} is not empty, and is never overwritten. Choose a new folder."
+        )
+    try:
+        lock = FileLock(folder.path / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another run is using {folder.path}.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (folder.path / _LOCK).unlink()
+
+
+def _first_record(kind: str) -> dict[str, Any]:
+    return {
         "format": FORMAT,
         "kind": kind,
         "state": "running",
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **_library_versions()},
     }
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        if any(entry.name not in (".DS_Store", "Thumbs.db") for entry in path.iterdir()):
-            raise InputError(f"{path} is not empty, and is never overwritten. Choose a new folder.")
-        with (path / "run.json").open("x", encoding="utf-8") as file:
-            file.write(_as_json(record))
-    except OSError as error:
-        raise InputError(f"Cannot make the run folder {path}: {error}") from error
 
 
 def _library_versions() -> dict[str, str]:

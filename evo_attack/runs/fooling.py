@@ -13,7 +13,6 @@ import cppn
 from evo_attack.classes import require_known
 from evo_attack.data.labels import to_indices
 from evo_attack.data.pictures import save_png
-from evo_attack.encodings import Direct, Encoding
 from evo_attack.errors import InputError, ModelError
 from evo_attack.evolve.loop import evolve
 from evo_attack.evolve.referee import REPEATS, REPEATS_TO_FOOL
@@ -22,6 +21,7 @@ from evo_attack.fooling.direct import DirectSearch
 from evo_attack.fooling.patterns import PatternSearch
 from evo_attack.fooling_results import Fooled
 from evo_attack.image_format import Shape
+from evo_attack.methods.encodings import Direct, Encoding
 from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.oracle import Oracle
@@ -101,7 +101,7 @@ def _progress(curator: Curator) -> Progress:
     finished = len(curator.classes) - len(curator.unfinished)
     shares = [queries / curator.oracle.budget, finished / len(curator.classes)]
     shares.append(curator.generation / limits.generations if limits.generations else 0)
-    return Progress(max(shares), queries, finished)
+    return Progress.of_search(max(shares), queries, finished)
 
 
 def _notes(curator: Curator) -> list[str]:
@@ -136,8 +136,8 @@ def _save(fooled: Fooled, model: Model, folder: RunFolder) -> None:
             "image": image,
             "genome": genome,
         })  # fmt: skip
-    folder.append_rows(rows)
-    folder.append_rows(fooled.history, "history.csv")
+    folder.write_rows(rows)
+    folder.write_rows(fooled.history, "history.csv")
     folder.update(
         encoding=fooled.encoding.describe(),
         settings=fooled.settings,

@@ -13,6 +13,10 @@ _BY_DETAIL = {
     Detail.CUT_OFF: f"max_queries ran out before {{count}} finished. {_NO_EVIDENCE}",
     Detail.INVALID: f"The model gave NaN or infinite scores in {{count}}. {_NO_EVIDENCE}",
     Detail.OUT_OF_BOUND: f"In {{count}} the result broke the threat's bound. {_NO_EVIDENCE}",
+    Detail.NO_GRADIENT: (
+        "In {count} the gradients were zero, so the attack learned nothing: the model may round "
+        f"its input. {_NO_EVIDENCE} Use a query-only method."
+    ),
     Detail.IS_TARGET: "Left out of the success rate: {count} whose label is the target.",
     Detail.EXHAUSTED: "In {count} every candidate was tried, so a larger budget would not help.",
     Detail.FLAT: (

@@ -9,11 +9,11 @@ class Progress:
     """`fraction` is the share of the worst-case work that is done or no longer needed."""
 
     fraction: float
-    queries: int
-    fooled: int
+    status: str
 
-    def __str__(self) -> str:
-        return f"{self.fooled:,} fooled, {self.queries:,} queries"
+    @classmethod
+    def of_search(cls, fraction: float, queries: int, fooled: int) -> "Progress":
+        return cls(fraction, f"{fooled:,} fooled, {queries:,} queries")
 
 
 OnProgress = Callable[[Progress], None]

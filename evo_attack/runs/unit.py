@@ -10,16 +10,18 @@ from deap.base import Toolbox
 from deap.tools import Logbook
 from torch import Generator, Tensor
 
-from evo_attack.blackbox.registry import start_search
 from evo_attack.classes import require_known
 from evo_attack.evolve.loop import evolve
 from evo_attack.evolve.referee import REPEATS_TO_BE_RIGHT, Referee, majority
 from evo_attack.goals import Goal
 from evo_attack.methods import Method
+from evo_attack.methods.threats import l2_distance
 from evo_attack.oracle import Oracle, QueriesExhausted
 from evo_attack.results import NONE, Rows, Status
+from evo_attack.runs.searches import StartSearch
 from evo_attack.runs.targets import Targets
 from evo_attack.settings import AttackSettings
+from evo_attack.whitebox.gradients import GradientSearch
 
 
 class Detail(StrEnum):
@@ -32,6 +34,8 @@ class Detail(StrEnum):
     IS_TARGET = "its label is the target"
     UNSTEADY = "wrong in most repeats"
     EXHAUSTED = "every candidate was tried"
+    NO_GRADIENT = "the gradients were zero"
+    FINISHED = "the method took all its steps"
     FLAT = "the scores never moved"
 
 
@@ -40,6 +44,7 @@ class Plan:
     """What all units of a run share."""
 
     method: Method
+    start_search: StartSearch
     settings: AttackSettings
     targets: Targets
     unit_size: int
@@ -113,6 +118,7 @@ class _Searches:
         self.unit, self.plan, self.oracle = unit, unit.plan, unit.oracle
         self.images, self.targets = images, targets
         self.originals, self.clean = unit.images[images], unit.clean[images]
+        self.follows_gradients = False
         self.unsteady = torch.zeros_like(first_of_image)
         self.oracle.open(len(images), self.plan.settings.budget)
         self.oracle.spent += first_of_image & unit.asked[images]
@@ -127,7 +133,8 @@ class _Searches:
         while True:
             referee = self._referee()
             if referee.running:
-                toolbox = start_search(self.plan.method, referee, generator).toolbox
+                search = self.plan.start_search(self.plan.method, referee, generator)
+                toolbox, self.follows_gradients = search.toolbox, isinstance(search, GradientSearch)
                 if self.plan.customise:
                     self.plan.customise(toolbox)
                 with suppress(QueriesExhausted):
@@ -167,6 +174,7 @@ class _Searches:
         final = oracle.reading.read(referee.outputs.where(fooled[:, None], self.clean))
         labels = self.unit.labels[self.images]
         budget_left = oracle.budget - oracle.spent > referee.reserve
+        searched, query_only = oracle.spent > 1, method.query_only_twin is None
         error, wrong, spent = Status.ERROR, Status.ALREADY_WRONG, Status.BUDGET_SPENT
         # The first that holds decides.
         verdicts = [
@@ -179,11 +187,14 @@ class _Searches:
             (outside, error, Detail.OUT_OF_BOUND),
             (referee.saw_invalid, error, Detail.INVALID),
             (budget_left & ~referee.exhausted, error, Detail.CUT_OFF),
-            (~referee.moved & (oracle.spent > 1), spent, Detail.FLAT),
-            (referee.exhausted, spent, Detail.EXHAUSTED),
+            (~referee.saw_gradient & searched & self.follows_gradients, error, Detail.NO_GRADIENT),
+            (~referee.moved & searched & query_only, spent, Detail.FLAT),
+            (referee.exhausted, spent, Detail.EXHAUSTED if query_only else Detail.FINISHED),
             (torch.ones_like(fooled), spent, Detail.NOTHING),
         ]
         chosen = torch.stack([holds for holds, _, _ in verdicts]).byte().argmax(0).tolist()
+        adversarial = referee.adversarial.where(fooled[:, None, None, None], self.originals)
+        distortion = l2_distance(self.originals, adversarial) / adversarial[0].numel() ** 0.5
         rows = Rows(
             index=(self.unit.start + self.images).cpu(),
             labels=labels.cpu(),
@@ -197,6 +208,6 @@ class _Searches:
             predicted=final.predicted.cpu(),
             confidence=final.confidence.float().cpu(),
             distance=(distance * fooled).float().cpu(),
+            distortion=distortion.float().cpu(),
         )
-        adversarial = referee.adversarial.where(fooled[:, None, None, None], self.originals)
         return Finished(rows, self.originals.cpu(), adversarial.cpu(), history)

@@ -87,7 +87,7 @@ def test_the_run_folder(tmp_path):
 def test_a_folder_that_holds_something_is_never_overwritten(tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     model = Linear()
-    for out, message in ((tmp_path, "not empty"), (tmp_path / "results.csv", "Cannot make")):
+    for out, message in ((tmp_path, "not empty"), (tmp_path / "results.csv", "Cannot write")):
         with pytest.raises(ea.InputError, match=message):
             ea.attack(model, random_images(), out=out)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"] and model.received == 0

@@ -11,7 +11,7 @@ def corner_colours(channels: int, device: torch.device) -> Tensor:
 
 
 def paint(images: Tensor, positions: Tensor, colours: Tensor) -> Tensor:
-    """Set (N, k) flat positions of contiguous images to (N, k, C) uint8 colours, in place.
+    """Set (N, k) flat positions of contiguous images to (N, k, C) colours, in place.
 
     Where a position comes twice the later colour holds, on every device.
     """

@@ -1,4 +1,4 @@
-"""The settings of each way to encode a fooling image. Nothing here imports torch."""
+"""The settings of each way to encode a fooling image."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal, get_args
@@ -13,7 +13,8 @@ class Encoding:
     """What all encodings share.
 
     Attributes:
-        children: Children per generation. By default one per unfinished class, from 4 to 400.
+        children: Children per generation. By default one per unfinished class, at most 400, and
+            at least 4 for direct images or 64 for CPPNs.
         parents: `unfinished` breeds from each class that is still short of the confidence, in
             turn; `uniform` draws from all classes, as the paper does.
     """

@@ -1,0 +1,53 @@
+"""The command for adversarial training."""
+
+import json
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from evo_attack.cli import options
+from evo_attack.cli.terminal import print_closing, print_table, progress_bar
+from evo_attack.methods import Training
+
+
+def train(
+    model: options.ModelSpec,
+    images: options.ImagesSpec,
+    /,
+    *,
+    method: Annotated[Training | None, options.flattened(options.METHOD)] = None,
+    labels: options.Labels = None,
+    limit: options.Limit = None,
+    model_settings: options.ModelOptions = None,
+    seed: Annotated[int, Parameter(group=options.ENGINE)] = 0,
+    device: Annotated[str | None, Parameter(group=options.ENGINE)] = None,
+    output: options.OutputOptions = None,
+) -> None:
+    """Train a copy of a model against attacks. The run folder is then a MODEL.
+
+    Args:
+        seed: Fixes the result on a given device.
+        device: Such as cpu or cuda:1. By default CUDA, where there is one.
+    """
+    from evo_attack import api
+
+    output = output or options.Output()
+    with progress_bar("train") as progress:
+        trained = api.train(
+            options.load(model, model_settings), images, labels, method, seed,
+            limit=limit, device=device, out=output.folder("train"), progress=progress,
+        )  # fmt: skip
+    if output.json:
+        print(json.dumps(trained.summary() | {"folder": str(trained.folder)}, indent=2))
+        return
+    rows = [
+        (
+            f"{line['epoch']} (kept)" if line["epoch"] == trained.best_epoch else line["epoch"],
+            f"{line['loss']:.3f}",
+            *(f"{line[f'{name}_accuracy']:.1%}" for name in ("clean", "fgsm", "pgd")),
+        )
+        for line in trained.history
+    ]
+    title = f"Accuracy on {trained.held_out:,} held-out images, at eps {trained.method.eps:.4g}"
+    print_table(title, rows, ("Epoch", "Loss", "Clean", "FGSM", "PGD"))
+    print_closing(trained.notes, trained.folder)

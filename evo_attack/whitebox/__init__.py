@@ -1,0 +1,1 @@
+"""Attacks and training that use the model's gradients."""

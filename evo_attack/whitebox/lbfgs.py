@@ -1,0 +1,109 @@
+"""The box-constrained L-BFGS attack (Szegedy et al., 2014), with the model's passes batched.
+
+SciPy optimises one image at a time and calls back for each evaluation. So each image's
+optimiser runs in a greenlet that hands over its question and sleeps until the batch is answered.
+"""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from greenlet import getcurrent, greenlet
+from torch import Generator, Tensor
+
+from evo_attack.evolve.referee import Referee
+from evo_attack.goals import Goal
+from evo_attack.methods import LBFGS
+from evo_attack.whitebox.gradients import GradientSearch, differentiate
+from evo_attack.whitebox.least_change import LeastChange, Question, Reply
+
+MOST_RIVALS = 9
+
+
+class BoxConstrained(GradientSearch):
+    def __init__(self, method: LBFGS, referee: Referee, generator: Generator) -> None:
+        super().__init__(method, referee, generator)
+        goal, scores = referee.goal[referee.active], referee.clean.scores[referee.active]
+        if goal.targeted:
+            rivals = goal.classes[:, None]
+        else:
+            others = scores.scatter(1, goal.classes[:, None], -torch.inf)
+            rivals = others.topk(min(MOST_RIVALS, scores.shape[1] - 1)).indices
+        gaps = scores.amax(1, keepdim=True) - scores.gather(1, rivals)
+        budgets = referee.oracle.remaining(referee.active) - referee.reserve
+        originals = self.originals.flatten(1).double().cpu().numpy()
+        self._workers = [greenlet(self._work) for _ in originals]
+        self._questions: list[Question] = [
+            worker.switch(*task)
+            for worker, *task in zip(
+                self._workers,
+                originals,
+                rivals.tolist(),
+                gaps.tolist(),
+                budgets.tolist(),
+                strict=True,
+            )
+        ]
+
+    @staticmethod
+    def _work(original: np.ndarray, rivals: list[int], gaps: list[float], budget: int) -> None:
+        ask = getcurrent().parent.switch
+        LeastChange(ask, original, budget).find(rivals, gaps)
+
+    def generate(self) -> Tensor:
+        images = torch.from_numpy(np.stack([question.image for question in self._questions]))
+        return images.float().to(self.generator.device).view_as(self.originals)[:, None]
+
+    def evaluate(self, genes: Tensor) -> Tensor:
+        referee, device = self.referee, genes.device
+        wanted = torch.ones(genes.shape[:2], dtype=torch.bool, device=device)
+        asked = referee.oracle.grant(referee.active, wanted, referee.reserve).nonzero()[:, 0]
+        self._asked = asked.tolist()
+        questions = [self._questions[place] for place in self._asked]
+        rows, images = referee.active[asked], genes[asked, 0]
+        aims = Goal(torch.tensor([q.target for q in questions], device=device), targeted=True)
+        softness = torch.tensor([q.softness for q in questions], device=device)[:, None]
+        confidence = referee.goal.confidence
+
+        def objective(scores: Tensor, part: slice) -> Tensor:
+            """Minus the cross-entropy of sharpened scores; at its knee, the goal is just met."""
+            if confidence is None:
+                return F.logsigmoid(aims[part].odds(scores / softness[part]))
+            return F.logsigmoid(lead(scores, part) / softness[part, 0])
+
+        def lead(scores: Tensor, part: slice) -> Tensor:
+            if confidence is None:
+                return referee.goal[rows[part]].margin(scores)
+            return aims[part].odds(scores) - math.log(max(confidence / (1 - confidence), 1))
+
+        answers, gradient = differentiate(referee.oracle, self.method, images, rows, objective)
+        referee.saw_gradient[rows] |= (gradient != 0).flatten(1).any(1)
+        referee.saw_invalid[rows] |= ~answers.valid
+        everything = slice(None)
+        # A lead within the model's rounding might not survive the confirming query.
+        reached = answers.valid & (lead(answers.scores, everything) > referee.oracle.rounding)
+        values = objective(answers.scores, everything).float()
+        slopes = gradient.flatten(1).neg_().double().cpu().numpy()
+        self._replies = list(map(Reply, (-values).tolist(), slopes, reached.tolist()))
+
+        candidates = self.toolbox.render(referee.originals[rows], images)
+        final = torch.tensor([question.final for question in questions], device=device)
+        if final.any():
+            within = self.method.distance(referee.originals[rows], candidates) <= self.method.bound
+            offered = (final & within).nonzero()[:, 0]
+            referee.consider(candidates[offered], rows[offered], answers[offered])
+        return torch.full(wanted.shape, -torch.inf, device=device).index_copy_(
+            0, asked, values[:, None]
+        )
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        for place, reply in zip(self._asked, self._replies, strict=True):
+            self._questions[place] = self._workers[place].switch(reply)
+        ended = [worker.dead for worker in self._workers]
+        self.referee.end_searches(torch.tensor(ended, device=genes.device))
+
+    def retire(self, staying: Tensor) -> None:
+        super().retire(staying)
+        self._workers = [self._workers[place] for place in staying.tolist()]
+        self._questions = [self._questions[place] for place in staying.tolist()]

@@ -1,0 +1,105 @@
+"""The adversarial patch (Brown et al., 2017), trained over random transformations."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+
+from evo_attack.evolve.operators import integers, uniform
+from evo_attack.evolve.referee import Referee
+from evo_attack.evolve.search import Search
+from evo_attack.goals import Goal
+from evo_attack.methods import UniversalPatch
+from evo_attack.oracle import Oracle
+from evo_attack.whitebox.gradients import differentiate
+
+GREATEST_TURN = math.radians(22.5)
+LIGHTING = 0.1
+"""The greatest change of brightness, and of contrast."""
+TRAINING_AREAS = (0.6, 1.2)
+"""As multiples of the area at which the patch is judged."""
+LEARNING_RATE = 0.15
+
+
+def paste(patch: Tensor, images: Tensor, areas: Tensor, generator: Generator) -> Tensor:
+    """A (C, side, side) patch on each [0, 1] image, at a random place, turn and lighting."""
+    count, _, height, width = images.shape
+    down, across, turn, brightness, contrast = uniform(generator, 5, count, 1, 1)
+    covered = (areas * height * width).view(count, 1, 1)
+    radius = (covered / math.pi).sqrt()
+    rows = torch.arange(height, device=images.device)[:, None] + 0.5
+    columns = torch.arange(width, device=images.device) + 0.5
+    y = (rows - radius - down * (height - 2 * radius)) / radius
+    x = (columns - radius - across * (width - 2 * radius)) / radius
+    # The nearest pixels, so that the patch never covers more than its area.
+    reach = x * x + y * y
+    edge = reach.flatten(1).sort().values.gather(1, covered[:, 0].long())
+    angle = (2 * turn - 1) * GREATEST_TURN
+    cosine, sine = angle.cos(), angle.sin()
+    grid = torch.stack([cosine * x + sine * y, cosine * y - sine * x], 3)
+    laid = F.grid_sample(
+        patch.expand(count, -1, -1, -1), grid, padding_mode="border", align_corners=False
+    )
+    gain, offset = (LIGHTING * (2 * draw[:, None] - 1) for draw in (contrast, brightness))
+    lit = ((laid - 0.5) * (1 + gain) + 0.5 + offset).clamp(0, 1)
+    return lit.where((reach < edge[:, :, None])[:, None], images)
+
+
+def pasted_at(area: float, patch: Tensor, images: Tensor, generator: Generator) -> Tensor:
+    """`paste` for uint8 images, and one area."""
+    areas = torch.full((len(images),), area, dtype=torch.float64, device=images.device)
+    areas = (areas * images[0, 0].numel()).floor().add(0.5).div(images[0, 0].numel()).float()
+    return paste(patch, images / 255, areas, generator).mul(255).round().to(torch.uint8)
+
+
+def train_patch(
+    method: UniversalPatch,
+    oracle: Oracle,
+    images: Tensor,
+    goal: Goal,
+    generator: Generator,
+    on_step: Callable[[int], None],
+) -> Tensor:
+    """A (C, side, side) patch on the 8-bit grid, from uint8 images with a goal each."""
+    channels, height, width = oracle.shape
+    side = math.ceil(2 * math.sqrt(method.area * height * width / math.pi))
+    patch = (0.4 + 0.2 * uniform(generator, channels, side, side)).requires_grad_()
+    optimiser = torch.optim.Adam([patch], LEARNING_RATE)
+    least, most = (method.area * multiple for multiple in TRAINING_AREAS)
+    for step in range(method.steps):
+        chosen = integers(generator, len(images), method.images_per_step)
+        areas = least + (most - least) * uniform(generator, len(chosen))
+        with torch.enable_grad():
+            patched = paste(patch, images[chosen] / 255, areas, generator)
+        _, gradient = differentiate(
+            oracle, method, patched, torch.zeros_like(chosen),
+            lambda scores, part, aim=goal[chosen]: F.logsigmoid(aim[part].odds(scores)),  # type: ignore[misc]
+        )  # fmt: skip
+        (patch.grad,) = torch.autograd.grad(patched, patch, -gradient)
+        optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / method.steps)
+        optimiser.step()
+        patch.data.clamp_(0, 1)
+        on_step(step)
+    return (patch.detach() * 255).round() / 255
+
+
+class PatchTrial(Search):
+    """One try per image, wherever the patch happens to land: it is not fitted to the image."""
+
+    def __init__(
+        self, patch: Tensor, method: UniversalPatch, referee: Referee, generator: Generator
+    ) -> None:
+        super().__init__(referee, generator)
+        self.patch, self.area = patch, method.area
+
+    def generate(self) -> Tensor:
+        originals = self.referee.originals[self.referee.active]
+        return pasted_at(self.area, self.patch, originals, self.generator)[:, None]
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        return genes
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        self.referee.end_searches()

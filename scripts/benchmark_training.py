@@ -1,0 +1,56 @@
+"""Train a small MNIST network in one mode, and judge it on test digits with the real attacks.
+
+python scripts/benchmark_training.py TRAIN_IMAGES TEST_IMAGES --mode fast --eps 0.3
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from benchmarking import print_table
+from cyclopts import Parameter, run
+from torch import nn
+
+import evo_attack as ea
+
+
+def network() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(64 * 7 * 7, 256),
+        nn.ReLU(),
+        nn.Linear(256, 10),
+    )
+
+
+def main(
+    train: str,
+    test: str,
+    /,
+    *,
+    method: Annotated[ea.Training, Parameter(name="*")],
+    limit: int = 1000,
+    restarts: int = 5,
+    out: Path | None = None,
+) -> None:
+    """Clean and FGSM accuracy are of all test digits, and PGD-50's of the first `limit`."""
+    torch.manual_seed(0)
+    trained = ea.train(network(), train, None, method, out=out)
+    print(trained.history, *trained.notes, f"Trained in {trained.seconds:.0f} s", sep="\n")
+    fgsm = ea.attack(trained.model, test, None, ea.FGSM(method.eps)).summary()
+    pgd = ea.attack(
+        trained.model, test, None, ea.PGD(method.eps, 50, restarts), limit=limit
+    ).summary()
+    rates = fgsm["clean_accuracy"], fgsm["robust_accuracy"], pgd["robust_accuracy"]
+    print_table(
+        ["Mode", "eps", "Clean", "FGSM", f"PGD-50, {restarts} starts"],
+        [[method.mode, method.eps, *(f"{rate:.2%}" for rate in rates)]],
+    )
+
+
+if __name__ == "__main__":
+    run(main)
