@@ -32,12 +32,13 @@ def main(
     test: str,
     /,
     *,
-    method: Annotated[ea.Training, Parameter(name="*")],
+    method: Annotated[ea.Training | None, Parameter(name="*")] = None,
     limit: int = 1000,
     restarts: int = 5,
     out: Path | None = None,
 ) -> None:
     """Clean and FGSM accuracy are of all test digits, and PGD-50's of the first `limit`."""
+    method = method or ea.Training()
     torch.manual_seed(0)
     trained = ea.train(network(), train, None, method, out=out)
     print(trained.history, *trained.notes, f"Trained in {trained.seconds:.0f} s", sep="\n")
