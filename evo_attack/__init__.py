@@ -4,7 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from evo_attack.errors import EvoAttackError, EvoAttackWarning, InputError, ModelError
-from evo_attack.methods import FGSM, LBFGS, PGD, Pixel, SparsePGD, Training, UniversalPatch
+from evo_attack.methods import (
+    FGSM,
+    L2,
+    LBFGS,
+    PGD,
+    Linf,
+    Patch,
+    Pixel,
+    SparsePGD,
+    Training,
+    UniversalPatch,
+)
 from evo_attack.methods.encodings import CPPN, Direct
 
 if TYPE_CHECKING:
@@ -31,6 +42,7 @@ _HOMES = {
 __all__ = [
     "CPPN",
     "FGSM",
+    "L2",
     "LBFGS",
     "PGD",
     "Direct",
@@ -38,8 +50,10 @@ __all__ = [
     "EvoAttackWarning",
     "Fooled",
     "InputError",
+    "Linf",
     "Model",
     "ModelError",
+    "Patch",
     "Pixel",
     "Result",
     "SparsePGD",

@@ -106,6 +106,8 @@ class Oracle:
 
     def grant(self, rows: Tensor, wanted: Tensor, reserve: int = 0) -> Tensor:
         """Which of the (rows, brood) wanted queries fit, with `reserve` kept back for each row."""
+        if wanted.numel() == 0:
+            return wanted
         granted = wanted & (wanted.cumsum(1) <= (self.remaining(rows) - reserve)[:, None])
         if self._max_queries is not None:
             # A row that gets no query needs no reserve, so the last queries are not stranded.

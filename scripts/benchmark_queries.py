@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from benchmarking import BareRate, Plain, now, print_table
 from cyclopts import App, Parameter
-from peers import PEERS, run_peer
+from peers import PEERS, batched_square_rate, run_peer
 from torch import Tensor
 
 import evo_attack as ea
@@ -34,6 +34,7 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
         seed: int = 0,
         confidence: float | None = None,
         access: Access = "scores",
+        unit_size: int | None = None,
         peer_images: int = 0,
         published: Path | None = None,
         column: str | None = None,
@@ -81,7 +82,7 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
             result = ea.attack(
                 loaded, pixels[:count], labels[:count], method, budget, seed,
                 target=targets and targets[:count], confidence=confidence, access=access,
-                progress=bare,
+                unit_size=unit_size, progress=bare,
             )  # fmt: skip
             fooled_at = result.queries.float().where(result.success, torch.inf)
             add(
@@ -105,6 +106,11 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
             )
             add(name, *outcome, now() - began)
 
+        if peer_images and method.name in ("linf", "l2"):
+            rate = batched_square_rate(
+                plain, method, pixels[:peer_images], labels[:peer_images], budget
+            )
+            print(f"torchattacks Square, on all of those images at once: {rate:,.0f} a second")
         print(f"{method} on {model}, {plain.device}; the bare model does {bare.rate:,.0f} a second")
         print_table(["Attack", "Searches", *marks, "Seconds", "Per second", "Of bare"], rows)
         if result.success.any():

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 import torch
-from benchmarking import Plain
+from benchmarking import Plain, now
 from torch import Tensor, nn
 
 import evo_attack as ea
@@ -62,12 +62,27 @@ def _art_pixel(witness: Witness, method: ea.Pixel, image: Tensor, classes: int) 
     attack.generate(image.cpu().numpy(), torch.eye(classes)[[witness.label]].numpy())
 
 
+def _torchattacks_square(witness: Witness, method: Method, image: Tensor, classes: int) -> None:
+    square(witness, method, witness.budget)(image, torch.tensor([witness.label]))
+
+
+def square(model: nn.Module, method: Method, budget: int) -> Callable[[Tensor, Tensor], Tensor]:
+    import torchattacks
+
+    norm, eps, share = (
+        ("L2", method.bound, 0.1) if method.name == "l2" else ("Linf", method.bound / 255, 0.05)
+    )
+    return torchattacks.Square(model, norm, eps, n_queries=budget, p_init=share)
+
+
 PEERS: dict[str, dict[str, Callable[..., None]]] = {
     "pixel": {
         "torchattacks, population 400": partial(_torchattacks_pixel, population=400),
         "torchattacks, population 50": partial(_torchattacks_pixel, population=50),
         "ART": _art_pixel,
     },
+    "linf": {"torchattacks Square": _torchattacks_square},
+    "l2": {"torchattacks Square": _torchattacks_square},
 }
 
 
@@ -85,3 +100,15 @@ def run_peer(
             PEERS[method.name][name](witness, method, image, classes)
         fooled_at.append(witness.fooled_at)
     return torch.tensor(fooled_at), witness.received
+
+
+@torch.no_grad()
+def batched_square_rate(
+    model: Plain, method: Method, images: Tensor, labels: Tensor, budget: int
+) -> float:
+    """Square batches across images, which a `Witness` prevents; this is its real speed."""
+    sizes: list[int] = []
+    with model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+        began = now()
+        square(model, method, budget)(images / 255, labels)
+        return sum(sizes) / (now() - began)

@@ -12,12 +12,37 @@ import evo_attack as ea
 from evo_attack.methods import METHODS
 from tests.toys import Linear, convolutional, random_images, same_results
 
+
+def fits_two_by_two(change):
+    places = [image.any(0).nonzero() for image in change]
+    return torch.tensor([not len(p) or (p.amax(0) - p.amin(0)).max() < 2 for p in places])
+
+
 # Each with a check of its bound that does not use the package's own.
 CASES = {
     "one pixel": (ea.Pixel(1), lambda change: change.any(1).sum((1, 2)) <= 1),
     "few pixels": (ea.Pixel(3), lambda change: change.any(1).sum((1, 2)) <= 3),
     "pixel de": (ea.Pixel(2, "de", 12), lambda change: change.any(1).sum((1, 2)) <= 2),
     "pixel random": (ea.Pixel(3, "random"), lambda change: change.any(1).sum((1, 2)) <= 3),
+    "pixel shrink": (ea.Pixel(4, shrink=True), lambda change: change.any(1).sum((1, 2)) <= 4),
+    **{
+        f"linf {search}": (
+            ea.Linf(9 / 255, search),
+            lambda change: change.abs().amax((1, 2, 3)) <= 9,
+        )
+        for search in ("guided", "random")
+    },
+    "linf labels": (ea.Linf(9 / 255), lambda change: change.abs().amax((1, 2, 3)) <= 9),
+    **{
+        f"l2 {search}": (
+            ea.L2(0.6, search),
+            lambda change: (change / 255).flatten(1).norm(dim=1) <= 0.6,
+        )
+        for search in ("guided", "cma", "random")
+    },
+    **{
+        f"patch {search}": (ea.Patch(2, search), fits_two_by_two) for search in ("guided", "random")
+    },
     "fgsm": (ea.FGSM(6 / 255), lambda change: change.abs().amax((1, 2, 3)) <= 6),
     "pgd": (ea.PGD(6 / 255, 8, 2), lambda change: change.abs().amax((1, 2, 3)) <= 6),
     "sparse pgd": (ea.SparsePGD(2), lambda change: change.any(1).sum((1, 2)) <= 2),
@@ -29,6 +54,8 @@ pytestmark = pytest.mark.parametrize("name", CASES)
 
 
 def run(name, model, images, labels=None, **options):
+    if name == "linf labels":
+        options |= {"access": "label", "target": None}
     if name == "universal patch":  # one target for all, and every second image is for training
         images = images.repeat_interleave(2, 0)
         labels = None if labels is None else labels.repeat_interleave(2)
@@ -54,7 +81,7 @@ def test_successes_are_real(name, target, tmp_path):
     assert torch.equal(reloaded, result.adversarial[success])
     assert torch.equal(model.predict(result.adversarial), result.predicted)
     assert (result.predicted != result.labels)[success].all()
-    if target:
+    if target and name != "linf labels":
         assert torch.equal(result.predicted[success], result.targets[success])
     confidence = model(result.adversarial / 255).softmax(1).amax(1)
     assert torch.allclose(result.confidence, confidence)
@@ -145,8 +172,8 @@ def test_a_seed_fixes_the_result_whatever_the_batch_size(name):
         )
         assert same_results(first, again)
         assert max(model.calls) <= batch_size
-    other = run(name, Linear(), images, seed=4, unit_size=5, target="random")
-    assert not same_results(first, other)
+    if name not in ("fgsm", "lbfgs"):  # which draw nothing
+        assert not same_results(*(run(name, Linear(), images, seed=seed) for seed in (3, 4)))
 
 
 def test_a_unit_does_not_depend_on_the_others(name):

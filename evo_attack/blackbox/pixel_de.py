@@ -43,6 +43,7 @@ class DifferentialEvolution(RandomPixels):
     """DE/rand/1 with F = 0.5 and no crossover; a child competes with the parent at its index."""
 
     per_search = ("population", "fitness")
+    measure = staticmethod(Goal.odds)
 
     def __init__(self, method: Pixel, referee: Referee, generator: Generator) -> None:
         super().__init__(method, referee, generator)
@@ -59,9 +60,6 @@ class DifferentialEvolution(RandomPixels):
         # Clipped coordinates would pile up on the border, so they wrap around instead.
         places, colours = children[..., :2] % self.sides, children[..., 2:].clamp(0, 255)
         return torch.cat([places, colours], 3).flatten(2)
-
-    def evaluate(self, genes: Tensor) -> Tensor:
-        return self.referee.evaluate(genes, self.toolbox.render, Goal.odds)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         super().update(genes, fitness)

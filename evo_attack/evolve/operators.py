@@ -24,6 +24,14 @@ def gumbel(generator: Generator, *shape: int) -> Tensor:
     return -(-uniform(generator, *shape).clamp_(min=1e-20).log()).log()
 
 
+def gaussian_kernel(side: int, reach: float, device: torch.device) -> Tensor:
+    """(side, side) weights, 1 on the diagonal, that spread a lesson over `reach` steps."""
+    steps = torch.arange(side, device=device)
+    exponents = ((steps[:, None] - steps) / reach) ** 2 / 2
+    # Far tails would become denormal numbers, on which CPUs are very slow.
+    return (-exponents).exp().where(exponents < 12, 0)
+
+
 def pick(brood: Tensor, chosen: Tensor) -> Tensor:
     """For each search, the members of its brood at `chosen`: (searches,) or (searches, count)."""
     searches = torch.arange(len(brood), device=brood.device)

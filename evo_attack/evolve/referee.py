@@ -6,8 +6,9 @@ import torch
 from deap.base import Toolbox
 from torch import Tensor
 
-from evo_attack.answers import Answers
+from evo_attack.answers import ABSENT, Answers
 from evo_attack.goals import Goal
+from evo_attack.methods import Method
 from evo_attack.oracle import Oracle
 
 REPEATS = 20
@@ -34,9 +35,15 @@ class Referee:
     """
 
     def __init__(
-        self, oracle: Oracle, originals: Tensor, goal: Goal, clean_outputs: Tensor, active: Tensor
+        self,
+        oracle: Oracle,
+        method: Method,
+        originals: Tensor,
+        goal: Goal,
+        clean_outputs: Tensor,
+        active: Tensor,
     ) -> None:
-        self.oracle, self.originals, self.goal = oracle, originals, goal
+        self.oracle, self.method, self.originals, self.goal = oracle, method, originals, goal
         self.clean = oracle.read(clean_outputs)
         self.outputs = clean_outputs.clone()
         self.adversarial = originals.clone()
@@ -46,12 +53,22 @@ class Referee:
         self.fooled, self.moved, self.exhausted, self.saw_invalid, self.saw_gradient = torch.zeros(
             (5, len(originals)), dtype=torch.bool, device=oracle.device
         )
-        # The unconfirmed candidate in `adversarial`: its log-probability, margin and class.
+        self._bound = torch.full_like(self._clean_margin, method.bound, dtype=torch.float64)
+        # The unconfirmed candidate, with its strength, margin and class.
+        self._candidate = originals.clone()
         self._strength = torch.full_like(self._clean_margin, -torch.inf)
         self._margin = torch.zeros_like(self._clean_margin)
         self._predicted = torch.zeros_like(goal.classes)
         self._margin_kind = oracle.reading.kind
         self.active = active[self._can_go_on(active)]
+        shown = (
+            (self.clean.scores[active] > ABSENT + 1).sum(1)
+            if self.clean.normalised
+            else active * 0 + 2
+        )
+        # Rounded scores may show no second class, and then give a search nothing to climb.
+        self.coarse = bool((shown == 1).sum() > len(active) / 4)
+        self.labels_only = bool((shown == 1).all() & (self.clean.confidence[active] == 1).all())
 
     @property
     def stale(self) -> bool:
@@ -93,7 +110,7 @@ class Referee:
         return fitness
 
     def consider(self, candidates: Tensor, rows: Tensor, answers: Answers) -> None:
-        """Keep each row's most confident fooling candidate, the first of a tie."""
+        """Keep each row's best fooling candidate within the bound, the first of a tie."""
         margin = self.goal[rows].margin(answers.scores)
         self.saw_invalid |= self._any_per_row(rows, ~answers.valid)
         change = (margin - self._clean_margin[rows]).abs()
@@ -101,7 +118,10 @@ class Referee:
         fooling = (answers.valid & (margin > 0)).nonzero()[:, 0]
         if len(fooling) == 0:
             return
-        strength = answers.log_probabilities[fooling].amax(1).to(self._strength.dtype)
+        distance = self.method.distance(self.originals[rows[fooling]], candidates[fooling])
+        strength = -distance if self.method.shrinks else answers.log_probabilities[fooling].amax(1)
+        within = distance <= self._bound[rows[fooling]]
+        strength = strength.to(self._strength.dtype).where(within, -torch.inf)
         best = self._strength.scatter_reduce(0, rows[fooling], strength, "amax")
         winners = fooling[
             (strength == best[rows[fooling]]) & (best > self._strength)[rows[fooling]]
@@ -110,7 +130,7 @@ class Referee:
         first.scatter_reduce_(0, rows[winners], winners, "amin")
         winners = first[first < len(rows)]
         self._strength, self._margin_kind = best, self.oracle.reading.kind
-        self.adversarial[rows[winners]] = candidates[winners]
+        self._candidate[rows[winners]] = candidates[winners]
         self._margin[rows[winners]] = margin[winners].to(self._margin.dtype)
         self._predicted[rows[winners]] = answers.predicted[winners]
 
@@ -133,7 +153,8 @@ class Referee:
         if self.goal.confidence is not None:
             due &= (strength.exp() >= self.goal.confidence) | ended | ~self._can_go_on(rows)
         self._confirm(rows[due])
-        staying = (~self.fooled[rows] & ~ended & self._can_go_on(rows)).nonzero()[:, 0]
+        won = self._bound[rows] < 1 if self.method.shrinks else self.fooled[rows]
+        staying = (~won & ~ended & self._can_go_on(rows)).nonzero()[:, 0]
         self.active = rows[staying]
         return staying if len(staying) < len(rows) else None
 
@@ -147,21 +168,27 @@ class Referee:
         if len(rows) == 0:
             return
         self._strength[rows] = -torch.inf
+        candidates = self._candidate[rows]
         if self.oracle.varies:
-            self.fooled[rows], _, self.outputs[rows] = majority(
-                self.oracle, self.adversarial[rows], rows, self.goal[rows], self.outputs[rows]
+            held, _, outputs = majority(
+                self.oracle, candidates, rows, self.goal[rows], self.outputs[rows]
             )
-            return
-        outputs = self.oracle.outputs(self.adversarial[rows], rows)
-        answers = self.oracle.read(outputs)
-        margin = self.goal[rows].margin(answers.scores)
-        self.saw_invalid[rows] |= ~answers.valid
-        if not self.stale and self._differ(rows, answers, margin):
-            self.oracle.varies = True
-            return
-        held = answers.valid & (margin > 0)
-        self.fooled[rows] = held
-        self.outputs[rows] = outputs.where(held[:, None], self.outputs[rows])
+        else:
+            outputs = self.oracle.outputs(candidates, rows)
+            answers = self.oracle.read(outputs)
+            margin = self.goal[rows].margin(answers.scores)
+            self.saw_invalid[rows] |= ~answers.valid
+            self.oracle.varies = not self.stale and self._differ(rows, answers, margin)
+            held = answers.valid & (margin > 0) & (not self.oracle.varies)
+        held = held.nonzero()[:, 0]
+        rows, candidates = rows[held], candidates[held]
+        self.fooled[rows], self.outputs[rows], self.adversarial[rows] = (
+            True,
+            outputs[held],
+            candidates,
+        )
+        if self.method.shrinks:
+            self._bound[rows] = self.method.distance(self.originals[rows], candidates).double() - 1
 
     def _differ(self, rows: Tensor, answers: Answers, margin: Tensor) -> bool:
         """Whether second answers differ from the first by more than arithmetic explains."""

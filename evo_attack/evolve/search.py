@@ -7,6 +7,7 @@ from deap.base import Toolbox
 from torch import Generator, Tensor
 
 from evo_attack.evolve.referee import Referee
+from evo_attack.goals import Goal
 
 
 class PerSearch:
@@ -25,6 +26,9 @@ class PerSearch:
 
 class Search(PerSearch, ABC):
     """One search per active image. Operators are called through `toolbox`, to be swappable."""
+
+    follows_gradients: ClassVar[bool] = False
+    measure = staticmethod(Goal.fitness)
 
     def __init__(self, referee: Referee, generator: Generator) -> None:
         self.referee, self.generator = referee, generator
@@ -46,7 +50,7 @@ class Search(PerSearch, ABC):
         """One uint8 candidate per genome. `images` is a copy of the originals, free to change."""
 
     def evaluate(self, genes: Tensor) -> Tensor:
-        return self.referee.evaluate(genes, self.toolbox.render)
+        return self.referee.evaluate(genes, self.toolbox.render, self.measure)
 
     @abstractmethod
     def update(self, genes: Tensor, fitness: Tensor) -> None:

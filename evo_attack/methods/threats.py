@@ -79,6 +79,11 @@ class Method(ABC):
     def bound(self) -> float:
         """The largest `distance` that a success may have."""
 
+    @property
+    def shrinks(self) -> bool:
+        """Whether a search goes on after a success, for one of a smaller whole `distance`."""
+        return False
+
     def check_shape(self, shape: Shape) -> None:  # noqa: B027 (most threats fit any image)
         """Refuse images that the threat does not fit."""
 

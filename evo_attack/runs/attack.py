@@ -26,7 +26,7 @@ from evo_attack.runs import notes
 from evo_attack.runs.attack_store import AttackStore
 from evo_attack.runs.folder import RunFolder
 from evo_attack.runs.progress import OnProgress, Progress
-from evo_attack.runs.searches import StartSearch, search_for
+from evo_attack.runs.searches import StartSearch, start_search
 from evo_attack.runs.targets import Targets
 from evo_attack.runs.unit import Plan, Unit
 from evo_attack.settings import AttackSettings, EngineSettings
@@ -54,6 +54,8 @@ class AttackRun:
     ) -> None:
         check_size(source.shape)
         method.check_shape(source.shape)
+        if method.shrinks and settings.confidence is not None:
+            raise InputError("A search can go on for confidence or to shrink, but not for both.")
         if method.query_only_twin and not model.differentiable:
             raise no_gradients(method, f"{model.name} gives none")
         if method.query_only_twin and settings.access != "scores":
@@ -82,9 +84,9 @@ class AttackRun:
                 max_queries=settings.max_queries,
             )
             unit_size = settings.unit_size or default_unit_size(shape, oracle.device)
-            start_search = self.prepare(oracle)
+            start = self.prepare(oracle)
             store = AttackStore(self.source, self.model.classes, folder)
-            plan = Plan(self.method, start_search, settings, self.targets, unit_size, customise)
+            plan = Plan(self.method, start, settings, self.targets, unit_size, customise)
             used = asdict(settings) | asdict(self.engine) | {"target": self.targets.describe()}
             used.update(oracle.describe_engine(), unit_size=unit_size)
             if folder:
@@ -114,7 +116,7 @@ class AttackRun:
 
     def prepare(self, oracle: Oracle) -> StartSearch:
         """Do what comes before the first unit, and say how each unit is to be searched."""
-        return search_for(self.method)
+        return start_search
 
     def _run_unit(self, plan: Plan, oracle: Oracle, number: int, store: AttackStore) -> None:
         start = number * plan.unit_size

@@ -21,7 +21,6 @@ from evo_attack.results import NONE, Rows, Status
 from evo_attack.runs.searches import StartSearch
 from evo_attack.runs.targets import Targets
 from evo_attack.settings import AttackSettings
-from evo_attack.whitebox.gradients import GradientSearch
 
 
 class Detail(StrEnum):
@@ -134,7 +133,7 @@ class _Searches:
             referee = self._referee()
             if referee.running:
                 search = self.plan.start_search(self.plan.method, referee, generator)
-                toolbox, self.follows_gradients = search.toolbox, isinstance(search, GradientSearch)
+                toolbox, self.follows_gradients = search.toolbox, search.follows_gradients
                 if self.plan.customise:
                     self.plan.customise(toolbox)
                 with suppress(QueriesExhausted):
@@ -163,7 +162,7 @@ class _Searches:
         targeted = self.plan.targets.targeted
         classes = (self.targets if targeted else labels).clamp(min=0)
         goal = Goal(classes, targeted, self.plan.settings.confidence)
-        return Referee(oracle, self.originals, goal, self.clean, active)
+        return Referee(oracle, self.plan.method, self.originals, goal, self.clean, active)
 
     def _finish(self, referee: Referee, history: Logbook) -> Finished:
         oracle, method = self.oracle, self.plan.method

@@ -19,7 +19,8 @@ class FastGradientSign(GradientSearch):
         super().__init__(method, referee, generator)
         self.images, self.stepped = self.originals, False
 
-    def objective(self, goal: Goal, scores: Tensor) -> Tensor:
+    @staticmethod
+    def objective(goal: Goal, scores: Tensor) -> Tensor:
         """The published cross-entropy, until single precision has nothing left of it."""
         loss = F.cross_entropy(scores, goal.classes, reduction="none")
         if goal.targeted:

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from evo_attack.answers import Answers
 from evo_attack.errors import InputError, ModelError, is_out_of_memory
-from evo_attack.evolve.referee import Referee
+from evo_attack.evolve.referee import Measure, Referee, Render
 from evo_attack.evolve.search import Search
 from evo_attack.goals import Goal
 from evo_attack.methods import Method
@@ -56,10 +56,42 @@ def differentiate(
     return answers, gradient.nan_to_num_(0, 0, 0)
 
 
+def steepest(goal: Goal, scores: Tensor) -> Tensor:
+    """Its gradient has the direction of the cross-entropy's, and never saturates."""
+    return goal.odds(scores) if goal.confidence is None else goal.fitness(scores)
+
+
+def granted_one_each(referee: Referee) -> Tensor:
+    """The places of the active searches that can afford one more query."""
+    wanted = torch.ones_like(referee.active, dtype=torch.bool)[:, None]
+    return referee.oracle.grant(referee.active, wanted, referee.reserve).nonzero()[:, 0]
+
+
+def evaluate_with_gradient(
+    referee: Referee, genes: Tensor, render: Render, objective: Measure = steepest
+) -> tuple[Tensor, Tensor]:
+    """The (active, 1) fitness of one genome per search, and the gradient at its 8-bit candidate."""
+    asked = granted_one_each(referee)
+    rows = referee.active[asked]
+    candidates, goal = render(referee.originals[rows], genes[asked]), referee.goal[rows]
+    answers, gradient = differentiate(
+        referee.oracle, referee.method, candidates, rows, lambda s, part: objective(goal[part], s)
+    )
+    referee.consider(candidates, rows, answers)
+    referee.saw_gradient[rows] |= (gradient != 0).flatten(1).any(1)
+    fitness = torch.full((len(genes), 1), -torch.inf, device=genes.device)
+    fitness[asked, 0] = goal.fitness(answers.scores).float().where(answers.valid, -torch.inf)
+    return fitness, gradient.new_zeros(len(genes), *gradient.shape[1:]).index_copy_(
+        0, asked, gradient
+    )
+
+
 class GradientSearch(Search):
-    """One candidate per search and generation. Its answer comes with its `gradient`."""
+    """A genome is a [0, 1] image, one per search and generation. Its answer brings `gradient`."""
 
     per_search: ClassVar[tuple[str, ...]] = ("originals",)
+    follows_gradients = True
+    objective = staticmethod(steepest)
 
     def __init__(self, method: Method, referee: Referee, generator: Generator) -> None:
         super().__init__(referee, generator)
@@ -69,28 +101,8 @@ class GradientSearch(Search):
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         return (genes * 255).round_().to(torch.uint8)
 
-    def objective(self, goal: Goal, scores: Tensor) -> Tensor:
-        """It has the direction of the cross-entropy's gradient, and never saturates."""
-        return goal.odds(scores) if goal.confidence is None else goal.fitness(scores)
-
     def evaluate(self, genes: Tensor) -> Tensor:
-        """The gradient is taken at the 8-bit candidate, so one pass serves both purposes."""
-        referee = self.referee
-        wanted = torch.ones(genes.shape[:2], dtype=torch.bool, device=genes.device)
-        asked = referee.oracle.grant(referee.active, wanted, referee.reserve).nonzero()[:, 0]
-        rows = referee.active[asked]
-        candidates = self.toolbox.render(referee.originals[rows], genes[asked, 0])
-        goal = referee.goal[rows]
-        answers, gradient = differentiate(
-            referee.oracle,
-            self.method,
-            candidates,
-            rows,
-            lambda s, part: self.objective(goal[part], s),
+        fitness, self.gradient = evaluate_with_gradient(
+            self.referee, genes[:, 0], self.toolbox.render, self.objective
         )
-        referee.consider(candidates, rows, answers)
-        referee.saw_gradient[rows] |= (gradient != 0).flatten(1).any(1)
-        self.gradient = torch.zeros_like(self.originals).index_copy_(0, asked, gradient)
-        fitness = torch.full(wanted.shape, -torch.inf, device=genes.device)
-        fitness[asked, 0] = goal.fitness(answers.scores).float().where(answers.valid, -torch.inf)
         return fitness

@@ -15,7 +15,7 @@ from torch import Generator, Tensor
 from evo_attack.evolve.referee import Referee
 from evo_attack.goals import Goal
 from evo_attack.methods import LBFGS
-from evo_attack.whitebox.gradients import GradientSearch, differentiate
+from evo_attack.whitebox.gradients import GradientSearch, differentiate, granted_one_each
 from evo_attack.whitebox.least_change import LeastChange, Question, Reply
 
 MOST_RIVALS = 9
@@ -57,8 +57,7 @@ class BoxConstrained(GradientSearch):
 
     def evaluate(self, genes: Tensor) -> Tensor:
         referee, device = self.referee, genes.device
-        wanted = torch.ones(genes.shape[:2], dtype=torch.bool, device=device)
-        asked = referee.oracle.grant(referee.active, wanted, referee.reserve).nonzero()[:, 0]
+        asked = granted_one_each(referee)
         self._asked = asked.tolist()
         questions = [self._questions[place] for place in self._asked]
         rows, images = referee.active[asked], genes[asked, 0]
@@ -90,10 +89,9 @@ class BoxConstrained(GradientSearch):
         candidates = self.toolbox.render(referee.originals[rows], images)
         final = torch.tensor([question.final for question in questions], device=device)
         if final.any():
-            within = self.method.distance(referee.originals[rows], candidates) <= self.method.bound
-            offered = (final & within).nonzero()[:, 0]
+            offered = final.nonzero()[:, 0]
             referee.consider(candidates[offered], rows[offered], answers[offered])
-        return torch.full(wanted.shape, -torch.inf, device=device).index_copy_(
+        return torch.full(genes.shape[:2], -torch.inf, device=device).index_copy_(
             0, asked, values[:, None]
         )
 

@@ -18,7 +18,7 @@ from evo_attack.whitebox.gradients import differentiate
 GREATEST_TURN = math.radians(22.5)
 LIGHTING = 0.1
 """The greatest change of brightness, and of contrast."""
-TRAINING_AREAS = (0.6, 1.2)
+TRAINING_AREAS = (0.75, 1.2)
 """As multiples of the area at which the patch is judged."""
 LEARNING_RATE = 0.15
 

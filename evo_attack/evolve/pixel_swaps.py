@@ -6,12 +6,12 @@ from typing import ClassVar
 import torch
 from torch import Generator, Tensor
 
-from evo_attack.blackbox.gain_map import GainMap
+from evo_attack.evolve.gain_map import GainMap
 from evo_attack.evolve.operators import brood_size, normal, pick
 from evo_attack.evolve.painting import corner_colours, paint
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
-from evo_attack.methods import Pixel
+from evo_attack.methods.threats import PixelThreat
 
 FIRST_DRAWS = 2
 FADE = 0.99
@@ -29,13 +29,13 @@ class _Guided(Search):
 
     per_search: ClassVar[tuple[str, ...]] = ("map", "clean", "largest_change")
 
-    def __init__(self, method: Pixel, referee: Referee, generator: Generator) -> None:
+    def __init__(self, method: PixelThreat, referee: Referee, generator: Generator) -> None:
         super().__init__(referee, generator)
         self.pixels, self.positions = method.pixels, self.height * self.width
         self.queries = 0
         self.corners = corner_colours(self.channels, generator.device)
         self.map = GainMap(referee.originals[referee.active], generator)
-        self.clean = referee.clean_fitness()
+        self.clean = referee.clean_fitness(self.measure)
         self.largest_change = torch.zeros_like(self.clean)
         self.toolbox.register("draw", self.draw)
 
@@ -67,7 +67,7 @@ class OnePixel(_Guided):
         return genes[:, :, None]
 
     def evaluate(self, genes: Tensor) -> Tensor:
-        return self.referee.evaluate(genes, self.toolbox.render, wanted=self.untried)
+        return self.referee.evaluate(genes, self.toolbox.render, self.measure, wanted=self.untried)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         self.map.learn(genes[:, :, 0], self._change(fitness, self.clean), fitness.isfinite())
@@ -88,7 +88,7 @@ class FewPixels(_Guided):
         *("parent", "fitness", "values", "trials", "milestone", "stalled", "abandoned"),
     )
 
-    def __init__(self, method: Pixel, referee: Referee, generator: Generator) -> None:
+    def __init__(self, method: PixelThreat, referee: Referee, generator: Generator) -> None:
         super().__init__(method, referee, generator)
         self.fitness = self.milestone = torch.full_like(self.clean, -torch.inf)
         self.values, self.trials = self.clean.new_zeros(2, self.searches, self.pixels)
@@ -101,6 +101,9 @@ class FewPixels(_Guided):
     def generate(self) -> Tensor:
         if self.queries < FIRST_DRAWS:
             return self.toolbox.draw(self.pixels)[0][:, None]
+        if self.referee.labels_only:  # nothing to climb: every child is a fresh draw from the prior
+            brood = min(brood_size(self.queries), self.positions // self.pixels)
+            return self.toolbox.draw(brood * self.pixels)[0].view(-1, self.pixels, brood).mT
         swaps = max(1, round(SWAPPED_SHARE * self.pixels / math.sqrt(1 + self.queries / 100)))
         room = max(1, min(self.positions, 1024) // swaps)
         return self.toolbox.mutate(self.parent, min(brood_size(self.queries), room), swaps)
@@ -126,7 +129,7 @@ class FewPixels(_Guided):
         # A new gene gained the change, plus the worth of the pixel that it replaced.
         given_up = 0 if starting else (swapped * self.values[:, None]).sum(2)
         gains = (change + given_up) / swaps
-        self._teach_map(genes, gains, swapped)
+        self._teach_map(genes.clamp(min=0), gains, swapped)
         if not starting:
             self._revalue(swapped, -change / swaps)
         self._select(genes, fitness, gains)

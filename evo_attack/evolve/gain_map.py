@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from evo_attack.evolve.operators import gumbel
+from evo_attack.evolve.operators import gaussian_kernel, gumbel
 from evo_attack.evolve.painting import corner_colours
 from evo_attack.evolve.search import PerSearch
 
@@ -24,13 +24,6 @@ COLOUR_DECAY = 1.2
 """Per channel in which two corners differ."""
 DOUBT = 0.2
 """The weight, in answers, of the belief that a gene gains nothing."""
-
-
-def _gaussian(side: int, reach: float, device: torch.device) -> Tensor:
-    steps = torch.arange(side, device=device)
-    exponents = ((steps[:, None] - steps) / reach) ** 2 / 2
-    # Far tails would become denormal numbers, on which CPUs are very slow.
-    return (-exponents).exp().where(exponents < 12, 0)
 
 
 class GainMap(PerSearch):
@@ -67,8 +60,8 @@ class GainMap(PerSearch):
 
         scale = math.sqrt(math.sqrt(self.positions) / 32)
         sides = (self.height, self.width)
-        self._near = [_gaussian(side, GAIN_REACH * scale, device) for side in sides]
-        self._wide = [_gaussian(side, SENSITIVITY_REACH * scale, device) for side in sides]
+        self._near = [gaussian_kernel(side, GAIN_REACH * scale, device) for side in sides]
+        self._wide = [gaussian_kernel(side, SENSITIVITY_REACH * scale, device) for side in sides]
         self._similar = (-COLOUR_DECAY * (corners[:, None] - corners).abs().sum(2)).exp()
         down, across = (torch.linspace(-1, 1, side, device=device) ** 2 for side in sides)
         self._off_centre = (down[:, None] + across).flatten()
@@ -81,10 +74,16 @@ class GainMap(PerSearch):
         return (self.squares / self.answers.clamp(min=1e-6)).sqrt().clamp(min=1e-12)
 
     def draw(
-        self, count: int, queries: int, sweeping: Tensor, bias: Tensor | float = 0
+        self,
+        count: int,
+        queries: int,
+        sweeping: Tensor,
+        bias: Tensor | float = 0,
+        gene_bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """(searches, count) genes at different positions, and whether each may still be tried.
 
+        `bias` is added to the score of each position, and `gene_bias` to that of each gene.
         A search that is `sweeping` gives every position one try in its most contrasting colour:
         the border first, where the prior never looks, and then from the centre outwards.
         """
@@ -95,6 +94,8 @@ class GainMap(PerSearch):
         typical = self.typical_gain[:, None, None]
         scores = torch.div(self.gain, self.weight).mul_(GAIN_WEIGHT / typical)
         scores.addcmul_(self.contrast, torch.where(sweeping, 25, contrast_weight)[:, None, None])
+        if gene_bias is not None:
+            scores += gene_bias
         # One sheet of noise serves all images: drawing it is dearer than all the rest.
         scores.add_(gumbel(self.generator, *scores.shape[1:]), alpha=TEMPERATURE)
 

@@ -1,0 +1,110 @@
+"""The L2 searches: an evolution strategy that follows estimated slopes, and stock CMA-ES."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from deap import cma
+from torch import Generator, Tensor
+
+from evo_attack.blackbox.linf import shifted
+from evo_attack.blackbox.strokes import HEIGHT, OWNER, Strokes
+from evo_attack.evolve.operators import brood_size
+from evo_attack.evolve.referee import Referee
+from evo_attack.evolve.search import Search
+from evo_attack.evolve.stock import StockStrategies
+from evo_attack.methods import L2
+
+AREA = 0.3
+PROBE_SHARE, LEAST_PROBE_LEVELS = 0.2, 1.2
+"""A probe's length as a share of eps, and the least RMS that outweighs rounding."""
+FADE = 0.985
+"""Per query: slopes go stale as the search moves on."""
+CMA_SIDE = 8
+
+
+def onto_sphere(images: Tensor, directions: Tensor, eps: float) -> Tensor:
+    """Each uint8 image moved along its direction, as far as eps allows on the 8-bit grid."""
+    pixels, radius = images.float(), 255 * eps * (1 - 1e-6)
+    change = radius * F.normalize(directions.flatten(1)).view_as(pixels)
+    best = change.trunc()  # never longer than the radius
+    scale = torch.ones_like(pixels[:, :1, :1, :1])
+    longest, fitting, too_long = 0 * scale, scale / 8, scale * 8
+    for _ in range(6):
+        tried = (pixels + scale * change).round_().clamp_(0, 255).sub_(pixels)
+        length = tried.flatten(1).norm(dim=1).view_as(scale)
+        fits = length <= radius
+        better = fits & (length > longest)
+        best, longest = tried.where(better, best), length.where(better, longest)
+        fitting, too_long = scale.where(fits, fitting), too_long.where(fits, scale)
+        # Length is proportional to scale, unless most values are below one level: then bisect.
+        scale = scale * 0.998 * radius / length
+        scale = scale.where((scale > fitting) & (scale < too_long), (fitting * too_long).sqrt())
+    return shifted(images, best.short())
+
+
+class SlopeFollowing(Search):
+    """A brood is the parent, then probes around it: the parent plus one stroke's wave each.
+
+    The probes may pass eps. Their slopes add up to a direction, and the next parent lies along it.
+    """
+
+    per_search = ("originals", "parent", "direction", "strokes")
+
+    def __init__(self, method: L2, referee: Referee, generator: Generator) -> None:
+        super().__init__(referee, generator)
+        self.eps, self.queries = method.bound, 0
+        self.originals = self.parent = referee.originals[referee.active]
+        self.direction = torch.zeros_like(self.parent, dtype=torch.float32)
+        self.strokes = Strokes(self.searches, referee.oracle.shape, generator)
+        values = AREA * self.parent[0].numel()
+        self.probe_length = max(
+            PROBE_SHARE * 255 * self.eps, LEAST_PROBE_LEVELS * math.sqrt(values)
+        )
+        self.toolbox.register("mutate", self.strokes.draw, area=AREA)
+
+    def generate(self) -> Tensor:
+        strokes = self.toolbox.mutate(5 + brood_size(self.queries // 2, most=27))
+        strokes[:, 0, HEIGHT] = 0
+        return strokes
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        return shifted(
+            self.parent.index_select(0, genes[:, OWNER].long()), self._probes(genes).short()
+        )
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        slopes = fitness[:, 1:] - fitness[:, :1]
+        known = slopes.isfinite()
+        slopes = slopes.where(known, 0)
+        self.strokes.learn(genes[:, 1:], slopes.square(), known)
+        self.direction *= FADE ** (genes.shape[1] / (1 + self.queries / 100))
+        # A few children at a time, so that the probes of a whole unit are never held at once.
+        for some, weights in zip(genes[:, 1:].split(8, 1), slopes.split(8, 1), strict=True):
+            probes = self._probes(some.flatten(0, 1)).view(*weights.shape, -1)
+            self.direction.view(len(genes), 1, -1).baddbmm_(weights[:, None], probes)
+        self.parent = onto_sphere(self.originals, self.direction, self.eps)
+        self.queries += genes.shape[1]
+
+    def _probes(self, strokes: Tensor) -> Tensor:
+        wave, colour = self.strokes.waves(strokes)
+        wave = F.normalize((wave * self.strokes.windows(strokes)).flatten(1)).view_as(wave)
+        return wave.mul_(self.probe_length / math.sqrt(self.channels)).round_() * colour
+
+
+class CoarseCma(StockStrategies):
+    """DEAP's CMA-ES over a change of 8x8 values per channel, enlarged and scaled to eps."""
+
+    def __init__(self, method: L2, referee: Referee, generator: Generator) -> None:
+        channels, height, width = referee.oracle.shape
+        self.eps, self.coarse = (
+            method.bound,
+            (channels, min(height, CMA_SIDE), min(width, CMA_SIDE)),
+        )
+        super().__init__(referee, generator, genes=math.prod(self.coarse))
+        self.toolbox.register("strategy", lambda genes: cma.Strategy(np.zeros(genes), sigma=1.0))
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        directions = F.interpolate(genes.view(-1, *self.coarse), images.shape[2:], mode="bilinear")
+        return onto_sphere(images, directions, self.eps)

@@ -1,0 +1,90 @@
+"""The L-infinity search with scores: every value sits at ±eps, and strokes redraw their signs."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Generator, Tensor
+
+from evo_attack.blackbox.strokes import HEIGHT, OWNER, Strokes
+from evo_attack.evolve.operators import brood_size, pick
+from evo_attack.evolve.referee import Referee
+from evo_attack.evolve.search import Search
+from evo_attack.image_format import Shape
+from evo_attack.methods import Linf
+
+WHOLE_STROKES = 4
+FIRST_AREA = 0.12
+AREA_HALF_LIFE = 30
+FLIP_SHARE = 0.3
+
+
+def shifted(images: Tensor, change: Tensor) -> Tensor:
+    return (images.short() + change).clamp_(0, 255).to(torch.uint8)
+
+
+class StrokeSearch(Search):
+    """Hill-climbing on a canvas of signs.
+
+    Small strokes add up almost linearly, so a large brood's good strokes are all kept. Its first
+    child is then the parent itself, whose fitness nobody has seen yet.
+    """
+
+    per_search: ClassVar[tuple[str, ...]] = ("signs", "fitness", "strokes")
+
+    def __init__(
+        self, referee: Referee, generator: Generator, canvas: Shape, centre_weight: float
+    ) -> None:
+        super().__init__(referee, generator)
+        self.signs = torch.zeros(self.searches, *canvas, dtype=torch.int8, device=generator.device)
+        self.fitness = torch.full_like(referee.clean_fitness(), -torch.inf)
+        self.strokes = Strokes(self.searches, canvas, generator, centre_weight)
+        self.queries = 0
+        self.toolbox.register("mutate", self.strokes.draw)
+
+    def area(self) -> float:
+        return FIRST_AREA / (1 + self.queries / AREA_HALF_LIFE)
+
+    def generate(self) -> Tensor:
+        if self.queries < WHOLE_STROKES:
+            return self.toolbox.mutate(1, area=math.inf)
+        brood = brood_size(self.queries // 2, most=32)
+        strokes = self.toolbox.mutate(
+            brood if brood >= 8 else 1, area=self.area(), flips=FLIP_SHARE
+        )
+        if strokes.shape[1] > 1:
+            strokes[:, 0, HEIGHT] = 0
+        return strokes
+
+    def canvases(self, strokes: Tensor) -> Tensor:
+        return self.strokes.painted(self.signs.index_select(0, strokes[:, OWNER].long()), strokes)
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        brood = genes.shape[1]
+        if brood > 1:
+            self.fitness = fitness[:, 0]
+        change = (fitness - self.fitness[:, None]).where(fitness.isfinite(), -torch.inf)
+        if self.queries:
+            known = change.isfinite() & (genes[:, :, HEIGHT] > 0)
+            # Gains dwindle as the strokes shrink; scaled, late ones teach as much as early ones.
+            self.strokes.learn(
+                genes, change.clamp(min=0) * (1 + self.queries / AREA_HALF_LIFE), known
+            )
+        gains, best = change.topk(math.ceil(brood / 3))
+        parents = self.signs
+        for rank in reversed(range(best.shape[1])):
+            child = self.strokes.painted(parents, pick(genes, best[:, rank]))
+            # Ties are kept, to drift across scores that are flat or rounded.
+            kept = (gains[:, rank] >= 0) | (self.queries == 0)
+            self.signs = child.where((child != parents) & kept.view(-1, 1, 1, 1), self.signs)
+        self.fitness = self.fitness.maximum(fitness.amax(1))
+        self.queries += brood
+
+
+class SignedNoise(StrokeSearch):
+    def __init__(self, method: Linf, referee: Referee, generator: Generator) -> None:
+        super().__init__(referee, generator, referee.oracle.shape, centre_weight=1.2)
+        self.levels = method.bound
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        return shifted(images, self.canvases(genes).short() * self.levels)

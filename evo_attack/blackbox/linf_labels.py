@@ -1,0 +1,85 @@
+"""The L-infinity search for a model that gives only its label.
+
+It keeps a pattern of signs and a radius at which that pattern fools the model. A stroke is tried
+at a slightly smaller radius, so one query rejects a bad one, and no boundary is ever located
+precisely. The search is won when the radius is down to eps.
+"""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from evo_attack.blackbox.linf import shifted
+from evo_attack.blackbox.strokes import HEIGHT, OWNER, Strokes
+from evo_attack.evolve.operators import uniform
+from evo_attack.evolve.referee import Referee
+from evo_attack.evolve.search import Search
+from evo_attack.goals import Goal
+from evo_attack.methods import Linf
+
+WHOLE_STROKES = 16
+FIRST_AREA, AREA_HALF_LIFE = 0.25, 30
+FLIP_SHARE = 0.3
+FIRST_STRIDE, STRIDE_HALF_LIFE = 0.1, 30
+"""The share by which a stroke must shrink the radius."""
+GROWTH = 2.0
+RADIUS = -1
+"""The column that genes have beyond those of a stroke."""
+
+
+class ShrinkingRadius(Search):
+    """After each success the same pattern is tried at ever longer strides, until one fails.
+
+    Attributes:
+        radius: In levels; infinite until some pattern has fooled the model.
+        run: The successes in a row.
+    """
+
+    per_search = ("signs", "strokes", "radius", "run")
+    measure = staticmethod(Goal.margin)
+
+    def __init__(self, method: Linf, referee: Referee, generator: Generator) -> None:
+        super().__init__(referee, generator)
+        shape, self.levels, self.queries = referee.oracle.shape, method.bound, 0
+        self.signs = torch.zeros(self.searches, *shape, dtype=torch.int8, device=generator.device)
+        self.strokes = Strokes(self.searches, shape, generator)
+        self.run = torch.zeros_like(referee.clean_fitness())
+        self.radius = self.run + torch.inf
+        # Values round up at different fractions of a level, so that any radius can be drawn.
+        self.dither = 0.999 * uniform(generator, *shape[1:])
+        self.toolbox.register("mutate", self.strokes.draw)
+
+    def generate(self) -> Tensor:
+        lost = self.radius.isinf()[:, None]
+        area = FIRST_AREA / (1 + self.queries / AREA_HALF_LIFE)
+        strokes = self.toolbox.mutate(1, area=math.inf)
+        if self.queries >= WHOLE_STROKES:
+            small = self.toolbox.mutate(1, area=area, flips=FLIP_SHARE)
+            strokes = strokes.where(lost[:, :, None], small)
+        strokes[:, :, HEIGHT].masked_fill_(self.run[:, None] > 0, 0)
+        stride = FIRST_STRIDE / (1 + self.queries / STRIDE_HALF_LIFE) * GROWTH ** self.run[:, None]
+        # Until something fools, the radius grows; every other try is within the bound.
+        opening = (
+            min(255, self.levels * 1.5 ** min(self.queries, 20))
+            if self.queries < 20 or self.queries % 2
+            else self.levels
+        )
+        radius = (self.radius[:, None] * (-stride).exp()).masked_fill(lost, opening)
+        return torch.cat([strokes, radius.clamp(min=self.levels)[:, :, None]], 2)
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        signs = self.strokes.painted(self.signs.index_select(0, genes[:, OWNER].long()), genes)
+        return shifted(images, signs * (genes[:, RADIUS].view(-1, 1, 1, 1) + self.dither).short())
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        fooled, stroke = fitness[:, 0] > 0, genes[:, 0]
+        tried = (self.run == 0) & self.radius.isfinite()
+        self.strokes.learn(genes, fooled[:, None].float(), tried[:, None])
+        self.signs = self.strokes.painted(self.signs, stroke).where(
+            fooled.view(-1, 1, 1, 1), self.signs
+        )
+        self.radius = stroke[:, RADIUS].where(fooled, self.radius)
+        # At the bound a success has either been confirmed, or was undone and needs a new stroke.
+        self.run = (self.run + 1) * (fooled & (self.radius > self.levels))
+        self.queries += 1

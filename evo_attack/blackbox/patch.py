@@ -1,0 +1,92 @@
+"""The patch search: it moves a square over the image, and paints strokes into it."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from evo_attack.blackbox.linf import StrokeSearch
+from evo_attack.blackbox.places import Places
+from evo_attack.blackbox.strokes import HEIGHT
+from evo_attack.evolve.operators import normal, pick, uniform
+from evo_attack.evolve.referee import Referee
+from evo_attack.methods import Patch
+
+FIRST_AREA, AREA_HALF_LIFE = 0.4, 40
+SCOUTING = 30
+"""Queries during which most generations move the patch. After them, ever fewer do."""
+LEAST_MOVING = 0.1
+GREED = 3.0
+CENTRE_WEIGHT = 3.0
+NUDGE = 0.3
+PLACE = slice(-2, None)
+"""The columns that genes have beyond those of a stroke."""
+
+
+def stamp(images: Tensor, signs: Tensor, places: Tensor) -> Tensor:
+    """Write (N, C, side, side) signs as corner colours, at (N, 2) places in [0, 1], in place."""
+    count, channels, height, width = images.shape
+    side, steps = signs.shape[2], torch.arange(signs.shape[2], device=images.device)
+    top, left = (
+        (places[:, axis, None] * (length - side + 1)).long().clamp(0, length - side)
+        for axis, length in enumerate((height, width))
+    )
+    positions = ((top + steps)[:, :, None] * width + (left + steps)[:, None]).view(count, 1, -1)
+    colours = (signs > 0).flatten(2).to(torch.uint8) * 255
+    images.flatten(2).scatter_(2, positions.expand(-1, channels, -1), colours)
+    return images
+
+
+class MovingPatch(StrokeSearch):
+    per_search = (*StrokeSearch.per_search, "clean", "place", "places")
+
+    def __init__(self, method: Patch, referee: Referee, generator: Generator) -> None:
+        canvas = (referee.oracle.shape[0], method.size, method.size)
+        super().__init__(referee, generator, canvas, centre_weight=0)
+        self.size, self.clean = method.size, referee.clean_fitness()
+        self.places = Places(self.searches, (self.height, self.width), generator, CENTRE_WEIGHT)
+        self.place = self.places.draw(1)[:, 0]
+        self.blind, self.moves_owed, self.moving = referee.labels_only, 0.0, False
+        self.toolbox.register("move", self.move)
+
+    def area(self) -> float:
+        return FIRST_AREA / (1 + (0 if self.blind else self.queries / AREA_HALF_LIFE))
+
+    def move(self, places: Tensor, brood: int) -> Tensor:
+        """Jumps to promising places, and with time more and more nudges."""
+        jumps = self.places.draw(brood, GREED)
+        reach = self.size * NUDGE / math.sqrt(self.height * self.width)
+        nudged = (places[:, None] + reach * normal(self.generator, *jumps.shape)).clamp(0, 1)
+        share = 0 if self.blind else 0.6 * self.queries / (self.queries + SCOUTING)
+        return nudged.where(uniform(self.generator, self.searches, brood, 1) < share, jumps)
+
+    def generate(self) -> Tensor:
+        strokes = super().generate()
+        places = self.place[:, None].expand(-1, strokes.shape[1], -1)
+        self.moves_owed += max(LEAST_MOVING, 0.8 / (1 + (self.queries / SCOUTING) ** 1.5))
+        self.moving = self.moves_owed >= 1 and self.queries > 0 and not self.blind
+        if self.moving or self.blind:
+            places = self.toolbox.move(self.place, strokes.shape[1])
+        if self.moving:
+            self.moves_owed -= 1
+            strokes[:, :, HEIGHT] = 0
+            if strokes.shape[1] > 1:
+                places[:, 0] = self.place
+        return torch.cat([strokes, places], 2)
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        return stamp(images, self.canvases(genes), genes[:, PLACE])
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        if not self.moving:
+            super().update(genes, fitness)
+            return
+        best_fitness, best = fitness.max(1)
+        better = (best_fitness >= self.fitness) | (genes.shape[1] > 1)
+        self.place = pick(genes, best)[:, PLACE].where(better[:, None], self.place)
+        self.fitness = best_fitness.where(better, self.fitness)
+        # A place is worth its effect on the model, beside the best place's.
+        effects = (fitness - self.clean[:, None]).abs() / (self.fitness - self.clean).abs()[:, None]
+        known = effects.isfinite()
+        self.places.learn(genes[:, :, PLACE], (2 * effects).clamp(max=3).where(known, 0), known)
+        self.queries += genes.shape[1]

@@ -1,0 +1,59 @@
+"""The adapter for stock DEAP strategies: one per image, their broods pooled into one batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from deap.base import Fitness
+from torch import Generator, Tensor
+
+from evo_attack.errors import InputError
+from evo_attack.evolve.referee import Referee
+from evo_attack.evolve.search import Search
+
+
+class _Higher(Fitness):
+    weights = (1.0,)
+
+
+class Individual(list):
+    """What `deap.creator` would make, without its globals."""
+
+    def __init__(self, genes: Any) -> None:
+        super().__init__(genes.tolist() if isinstance(genes, np.ndarray) else genes)
+        self.fitness = _Higher()
+
+
+class StockStrategies(Search):
+    """`toolbox.strategy(genes)` makes an object with `generate(Individual)` and `update(brood)`.
+
+    Such strategies draw from the global generators, which the run has seeded and will restore.
+    """
+
+    def __init__(self, referee: Referee, generator: Generator, genes: int) -> None:
+        super().__init__(referee, generator)
+        self.genes = genes
+        self.strategies: list[Any] = []
+
+    def generate(self) -> Tensor:
+        # Made here, so that a user has had the chance to register another.
+        self.strategies = self.strategies or [
+            self.toolbox.strategy(self.genes) for _ in range(self.searches)
+        ]
+        self.broods = [strategy.generate(Individual) for strategy in self.strategies]
+        if len({len(brood) for brood in self.broods}) > 1 or len(self.broods[0][0]) != self.genes:
+            raise InputError(
+                f"Strategies must breed equally many individuals of {self.genes} genes."
+            )
+        return torch.from_numpy(np.array(self.broods, np.float32)).to(self.generator.device)
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        for strategy, brood, values in zip(
+            self.strategies, self.broods, fitness.tolist(), strict=True
+        ):
+            for individual, value in zip(brood, values, strict=True):
+                individual.fitness.values = (value,)
+            strategy.update(brood)
+
+    def retire(self, staying: Tensor) -> None:
+        self.strategies = [self.strategies[place] for place in staying.tolist()]
