@@ -19,7 +19,7 @@ from evo_attack.methods import (
 from evo_attack.methods.encodings import CPPN, Direct
 
 if TYPE_CHECKING:
-    from evo_attack.api import attack, fool, load_images, replay, train
+    from evo_attack.api import attack, check, fool, load_images, replay, train
     from evo_attack.fooling_results import Fooled
     from evo_attack.models.loading import load_model
     from evo_attack.models.model import Model
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # These import torch, so each is fetched when it is first used.
 _HOMES = {
     "Fooled": "fooling_results",
+    "check": "api",
     "fool": "api",
     "train": "api",
     "replay": "api",
@@ -61,6 +62,7 @@ __all__ = [
     "Training",
     "UniversalPatch",
     "attack",
+    "check",
     "fool",
     "load_images",
     "load_model",

@@ -24,6 +24,7 @@ from evo_attack.report.patch_plot import write_area_plot
 from evo_attack.report.training_plot import write_accuracy_plot
 from evo_attack.results import Result
 from evo_attack.runs.attack import AttackRun
+from evo_attack.runs.check import Checked, run_check
 from evo_attack.runs.folder import RunFolder, run_folder
 from evo_attack.runs.fooling import chosen_classes, run_fooling
 from evo_attack.runs.patch import PatchRun
@@ -134,6 +135,7 @@ def fool(
     confidence: float | None = None,
     generations: int | None = None,
     classes: Any = None,
+    max_queries: int | None = None,
     batch_size: int | None = None,
     device: Any = None,
     compile: bool = False,
@@ -158,7 +160,7 @@ def fool(
     if not isinstance(encoding, Encoding):
         raise InputError(f"encoding must be Direct() or CPPN(), not {encoding!r}.")
     require_integer("seed", seed, least=0)
-    limits = FoolingLimits(budget, generations, confidence).with_defaults()
+    limits = FoolingLimits(budget, generations, confidence, max_queries).with_defaults()
     engine = _engine(batch_size, device, compile)
     with run_folder(out, "fooling") as folder:
         model = load_model(model, shape=shape)
@@ -234,6 +236,28 @@ def train(
         if folder:
             write_accuracy_plot(folder)
     return trained
+
+
+def check(
+    model: Any,
+    images: Any = None,
+    labels: Any = None,
+    *,
+    batch_size: int | None = None,
+    device: Any = None,
+    compile: bool = False,
+) -> Checked:
+    """Spend a few queries to see whether a model is set up right.
+
+    Args:
+        images: Labelled images show the accuracy, and why it is low if it is. Without any, the
+            model is asked about noise.
+    """
+    model, source = load_model(model), None
+    if images is not None:
+        with private_global_generators(seed=0):
+            source = open_images(images, labels, model.format, model.classes)
+    return run_check(model, source, _engine(batch_size, device, compile))
 
 
 def _engine(batch_size: int | None, device: Any, compile: bool) -> EngineSettings:

@@ -48,6 +48,17 @@ class Classes:
         """The short name of a class, for display."""
         return self.names[index].split(",")[0] if 0 <= index < len(self.names) else str(index)
 
+    def find(self, name: str) -> int | None:
+        """The first class that a server's name for it, or else its number, stands for."""
+        found = self._lookup.get(_key(name)) or self._lookup.get(_key(name.split(",")[0]))
+        return (
+            min(found)
+            if found
+            else int(name)
+            if name.isdecimal() and int(name) < len(self.names)
+            else None
+        )
+
     def indices(self, written: Sequence[str], where: str) -> list[int]:
         """The class that each name or number stands for. `where` names their origin in errors."""
         distinct = dict.fromkeys(written)
@@ -113,6 +124,10 @@ def _read_names(path: Path) -> list[str]:
         names = json.loads(text) if path.suffix.lower() == ".json" else text.strip().splitlines()
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read class names from {path} as UTF-8: {error}") from error
+    if isinstance(names, dict):  # Hugging Face's config.json, or TorchServe's index_to_name.json
+        table = names.get("id2label", names)
+        names = [table.get(str(index)) for index in range(len(table))]
+        names = [name[-1] if isinstance(name, list) and name else name for name in names]
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{path} must hold a list of class names.")
     names = [name.strip() for name in names]

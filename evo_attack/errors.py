@@ -16,6 +16,10 @@ class ModelError(EvoAttackError, RuntimeError):
     """The model failed while it was being asked."""
 
 
+class QueriesExhausted(Exception):
+    """The next call to the model would pass `max_queries`."""
+
+
 class EvoAttackWarning(UserWarning):
     """Something that puts a run's figures in doubt."""
 
@@ -26,7 +30,7 @@ def require_integer(name: str, value: object, least: int = 1) -> None:
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 

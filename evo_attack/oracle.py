@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import Lock
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evo_attack.answers import Answers, Reading
-from evo_attack.errors import InputError, ModelError, is_out_of_memory
+from evo_attack.errors import InputError, ModelError, QueriesExhausted, is_out_of_memory
 from evo_attack.image_format import Shape
 from evo_attack.models.session import Session
 from evo_attack.settings import Access, EngineSettings
@@ -19,15 +20,16 @@ Through = Callable[[Score, Tensor, int], Tensor]
 """Takes the call to the model, a batch and its offset, and returns the batch's outputs."""
 
 
-class QueriesExhausted(Exception):
-    """The next call to the model would pass `max_queries`."""
-
-
 def default_batch_size(shape: Shape, device: torch.device) -> int:
     """A power of two whose activations fit a CPU's cache, or fill a GPU."""
     pixels, fewest, most = (2**16, 4, 1024) if device.type == "cpu" else (2**24, 8, 16384)
     fitting = max(1, pixels // (shape[1] * shape[2]))
     return min(max(1 << (fitting.bit_length() - 1), fewest), most)
+
+
+def default_request_size(shape: Shape) -> int:
+    """Images per request to a server: about a megabyte as binary."""
+    return min(max(2**16 // (shape[1] * shape[2]), 1), 32)
 
 
 class Oracle:
@@ -53,7 +55,15 @@ class Oracle:
         self._may_leave_device = engine.device is None
         self.device, self.shape = session.device, shape
         self._fewest, most = session.model.batch_limits
-        batch_size = engine.batch_size or max(default_batch_size(shape, self.device), self._fewest)
+        usual = default_batch_size(shape, self.device)
+        if session.has_backend:
+            usual = (
+                default_request_size(shape)
+                if session.model.remote
+                else default_batch_size(shape, session.network_device)
+            )
+        batch_size = engine.batch_size or max(usual, self._fewest)
+        self._resending = Lock()
         self.batch_size = min(batch_size, most or batch_size)
         if self.batch_size < self._fewest:
             raise InputError(f"batch_size is {batch_size}; the model needs {self._fewest} a call.")
@@ -128,12 +138,16 @@ class Oracle:
     def outputs(self, images: Tensor, rows: Tensor, through: Through | None = None) -> Tensor:
         """The model's own numbers for uint8 images, each charged to the search in `rows`."""
         parts: list[Tensor] = []
-        done = 0
+        before = self.answered
+        done, batches = 0, 64 if self._session.has_backend else 1
         while done < len(images):
             try:
-                part = self._send(images[done : done + self.batch_size], done, through)
-            except QueriesExhausted:
-                self.overhead += Counter({"cut off by max_queries": done})
+                part = self._send(images[done : done + self.batch_size * batches], done, through)
+            except (QueriesExhausted, ModelError) as error:
+                cause = (
+                    "a failed call" if isinstance(error, ModelError) else "cut off by max_queries"
+                )
+                self.overhead += Counter({cause: self.answered - before})
                 raise
             if part is not None:
                 parts.append(part)
@@ -153,14 +167,24 @@ class Oracle:
 
     def _score(self, batch: Tensor) -> Tensor:
         count = len(batch)
-        if count < self._fewest:
-            batch = torch.cat([batch, batch[-1:].expand(self._fewest - count, -1, -1, -1)])
-        return self._session.scores(batch)[:count]
+        if padding := self._padding(count):
+            batch = torch.cat([batch, batch[-1:].expand(padding, -1, -1, -1)])
+        return self._session.scores(batch, self.batch_size, self._resend)[:count]
+
+    def _padding(self, count: int) -> int:
+        return max(0, self._fewest - 1 - (count - 1) % self.batch_size)
+
+    def _resend(self, count: int, cause: str) -> None:
+        with self._resending:
+            if count > self.left_in_run:
+                raise QueriesExhausted
+            self.sent += count
+            self.overhead[cause] += count
 
     def _send(self, batch: Tensor, start: int, through: Through | None) -> Tensor | None:
         """One call to the model. None if it failed in a way that has now been put right."""
         count = len(batch)
-        padding = max(0, self._fewest - count)
+        padding = self._padding(count)
         if count + padding > self.left_in_run:
             raise QueriesExhausted
         if padding:
@@ -179,9 +203,11 @@ class Oracle:
     def _recover(self, error: Exception, count: int) -> None:
         """Shrink the batch or drop an optimisation after a failed call, or else raise the error."""
         cause: str | None
-        if is_out_of_memory(error):
-            cause = "out of memory" if count > self._fewest else None
-            self.batch_size = max(self._fewest, count // 2)
+        if self._session.model.remote:
+            cause = None
+        elif is_out_of_memory(error):
+            cause = "out of memory" if min(count, self.batch_size) > self._fewest else None
+            self.batch_size = max(self._fewest, min(count, self.batch_size) // 2)
         else:
             cause = self._session.fall_back(self._may_leave_device)
         if cause is None:

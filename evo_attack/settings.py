@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Literal, get_args
 
 from evo_attack.errors import InputError, require_choice, require_integer
 
 Access = Literal["scores", "top5", "label"]
 Outputs = Literal["auto", "logits", "probabilities"]
+Layout = Literal["nchw", "nhwc", "nhw", "flat-nchw", "flat-nhwc"]
+ProtocolName = Literal["v2", "v2-json", "v1", "mlflow", "image"]
 
 
 def require_confidence(confidence: object) -> None:
@@ -15,15 +18,61 @@ def require_confidence(confidence: object) -> None:
         raise InputError(f"confidence must lie between 0 and 1, such as 0.99, not {confidence!r}.")
 
 
-@dataclass(frozen=True)
-class ModelSettings:
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """How a model behind a URL is asked.
+
+    Attributes:
+        protocol: For a URL that does not show it. `v2` is the Open Inference Protocol, `v1` is
+            TensorFlow Serving and KServe v1, and `image` posts one PNG at a time.
+        input_name: For a `v2` server without metadata.
+        datatype: For a server without metadata: FP32 by default, or such as UINT8.
+        in_flight: The most requests at a time.
+        rate: The most requests a second.
+        timeout: The seconds to wait for a reply.
+        retries: How often a request is sent again after 429, 502, 503, 504 or no reply.
+        first_wait: The seconds before the first retry. Each wait is twice the last, up to 30.
+        token_env: The name of an environment variable that holds a bearer token.
+        token_file: A file that holds a bearer token.
+        headers_file: A file of `Name: value` lines, sent with every request.
+        ca_file: The certificates to trust in place of the system's.
+    """
+
+    protocol: ProtocolName | None = None
+    input_name: str | None = None
+    datatype: str | None = None
+    in_flight: int = 2
+    rate: float = 50
+    timeout: float = 60
+    retries: int = 8
+    first_wait: float = 0.1
+    token_env: str | None = None
+    token_file: Path | None = None
+    headers_file: Path | None = None
+    ca_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.protocol is not None:
+            require_choice("protocol", self.protocol, get_args(ProtocolName))
+        require_integer("in_flight", self.in_flight)
+        require_integer("retries", self.retries, least=0)
+        for name in ("rate", "timeout", "first_wait"):
+            value = getattr(self, name)
+            if not (isinstance(value, Real) and 0 < float(value) <= 1e6):
+                raise InputError(f"{name} must be above 0 and at most a million, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(ServerSettings):
     """What a model does not say about itself.
 
     Attributes:
         shape: The model's input as channels x height x width, such as 3x32x32. Images of
             another size are brought to it.
-        mean: Subtracted from the [0, 1] pixels before the model sees them: one number, or one
-            per channel with commas between.
+        layout: The order of the input's axes. By default nchw, or what the model declares.
+        input_range: The values for black and white, such as 0,255. By default 0,1.
+        mean: Subtracted from those values before the model sees them: one number, or one per
+            channel with commas between.
         std: Divides the pixels after that.
         class_names: The class names in the model's order: a file with one per line, names with
             commas between, or just their number.
@@ -32,6 +81,8 @@ class ModelSettings:
     """
 
     shape: str | None = None
+    layout: Layout | None = None
+    input_range: str | None = None
     mean: str | None = None
     std: str | None = None
     class_names: str | None = None
@@ -100,15 +151,18 @@ class FoolingLimits:
         budget: The most queries for the whole run. 40,000 unless generations are given.
         generations: The most generations, the first random one included.
         confidence: Stop once every class has this probability. 0.9999 if no limit is given.
+        max_queries: The most images that may be sent to the model, retries included.
     """
 
     budget: int | None = None
     generations: int | None = None
     confidence: float | None = None
+    max_queries: int | None = None
 
     def __post_init__(self) -> None:
-        if self.budget is not None:
-            require_integer("budget", self.budget, least=2)
+        for name in ("budget", "max_queries"):
+            if getattr(self, name) is not None:
+                require_integer(name, getattr(self, name), least=2)
         if self.generations is not None:
             require_integer("generations", self.generations)
         require_confidence(self.confidence)
@@ -116,4 +170,4 @@ class FoolingLimits:
     def with_defaults(self) -> "FoolingLimits":
         if self.budget is not None or self.generations is not None:
             return self
-        return FoolingLimits(40_000, None, self.confidence or 0.9999)
+        return FoolingLimits(40_000, None, self.confidence or 0.9999, self.max_queries)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError
 
 from evo_attack.cli.attack import attack_command
+from evo_attack.cli.check import check
 from evo_attack.cli.demo import demo
 from evo_attack.cli.fool import fool, redraw
 from evo_attack.cli.replay import replay
@@ -23,6 +24,7 @@ app = App(
     result_action="return_value",
 )
 app.command(demo)
+app.command(check)
 for _method in METHODS:
     app.command(attack_command(_method), name=_method.name)
 for _command in (fool, redraw, replay, train):

@@ -46,8 +46,9 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
 
         output = output or options.Output()
         with progress_bar(method_type.name) as progress:
+            loaded = options.load(model, model_settings)
             result = attack(
-                options.load(model, model_settings),
+                loaded,
                 images,
                 labels,
                 method or method_type(),
@@ -62,7 +63,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         if output.json:
             print(json.dumps(summary | {"folder": str(result.folder)}, indent=2))
         else:
-            print_result(f"{summary['threat']} against {model}", result)
+            print_result(f"{summary['threat']} against {loaded.name}", result)
         return ExitCode.RUN_FAILED if summary["errors"] else ExitCode.DONE
 
     own_options: Any = Annotated[method_type | None, options.flattened(options.METHOD)]

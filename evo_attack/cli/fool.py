@@ -62,8 +62,9 @@ def fool(
     output, engine = output or options.Output(), engine or EngineSettings()
     with progress_bar("fool") as progress:
         second = options.load(transfer_to, None) if transfer_to else None
+        loaded = options.load(model, model_settings)
         fooled = api.fool(
-            options.load(model, model_settings),
+            loaded,
             None,
             chosen,
             seed=seed,
@@ -79,7 +80,9 @@ def fool(
         print(json.dumps(fooled.summary() | extra, indent=2))
     else:
         print_fooled(
-            f"{encoding} images for {model}", fooled, replay_rows(transfer) if transfer else []
+            f"{encoding} images for {loaded.name}",
+            fooled,
+            replay_rows(transfer) if transfer else [],
         )
     return ExitCode.DONE
 

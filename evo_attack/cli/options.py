@@ -45,7 +45,8 @@ ModelSpec = Annotated[
     str,
     Parameter(
         help="demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
-        "package.module:factory, model.pt2 or a training run's folder."
+        "package.module:factory, model.pt2, model.onnx, a URL, model.toml or a "
+        "training run's folder."
     ),
 ]
 ImagesSpec = Annotated[
@@ -64,6 +65,9 @@ Labels = Annotated[
     ),
 ]
 Limit = Annotated[int | None, Parameter(group=IMAGES, help="Take only the first so many images.")]
+Json = Annotated[
+    bool, Parameter(name="--json", negative=(), group=OUTPUT, help="Print the summary as JSON.")
+]
 ModelOptions = Annotated[ModelSettings | None, flattened(MODEL)]
 EngineOptions = Annotated[EngineSettings | None, flattened(ENGINE)]
 OutputOptions = Annotated[Output | None, flattened(OUTPUT)]
@@ -72,4 +76,6 @@ OutputOptions = Annotated[Output | None, flattened(OUTPUT)]
 def load(spec: str, settings: ModelSettings | None) -> "Model":
     from evo_attack.models.loading import load_model
 
-    return load_model(spec, **asdict(settings or ModelSettings()))
+    usual = asdict(ModelSettings())
+    given = asdict(settings or ModelSettings())
+    return load_model(spec, **{key: value for key, value in given.items() if value != usual[key]})

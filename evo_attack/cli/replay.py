@@ -3,9 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
-
-from cyclopts import Parameter
+from typing import Any
 
 from evo_attack.cli import options
 from evo_attack.cli.terminal import ExitCode, print_table, progress_bar
@@ -19,7 +17,7 @@ def replay(
     /,
     *,
     jpeg: int | None = None,
-    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
+    as_json: options.Json = False,
     model_settings: options.ModelOptions = None,
     engine: options.EngineOptions = None,
 ) -> ExitCode:
@@ -28,7 +26,6 @@ def replay(
     Args:
         run: The folder of an attack or a fooling run.
         jpeg: First compress each image as a JPEG of this quality, from 1 to 100.
-        as_json: Print the summary as JSON.
     """
     from evo_attack import api
 

@@ -1,5 +1,6 @@
 """What every command prints. Users' text is always printed as text, never as markup."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -58,7 +59,7 @@ def print_closing(notes: Iterable[str], folder: object) -> None:
 
 @contextmanager
 def showing_warnings() -> Iterator[None]:
-    """The package's own warnings as plain sentences, the moment that they are raised."""
+    """The package's own warnings and notices as plain sentences, the moment that they come."""
     with warnings.catch_warnings(action="always", category=EvoAttackWarning):
         usual = warnings.showwarning
 
@@ -69,7 +70,18 @@ def showing_warnings() -> Iterator[None]:
                 usual(message, category, *details, **more)
 
         warnings.showwarning = show
-        yield
+        logger, handler = logging.getLogger("evo_attack"), _Notices()
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        messages.print(plain(record.getMessage()), soft_wrap=True)
 
 
 @contextmanager

@@ -40,6 +40,11 @@ class ImageSource(ABC):
         images, labels = zip(*(self.read(index, index + 1) for index in indices), strict=True)
         return torch.cat(images), None if labels[0] is None else torch.cat(labels)
 
+    def spread(self, most: int) -> list[int]:
+        """Indices spread evenly through the images, which may be sorted by class."""
+        count = min(most, len(self))
+        return [place * len(self) // count for place in range(count)]
+
     def place_among_given(self, indices: Tensor) -> Tensor:
         return indices
 

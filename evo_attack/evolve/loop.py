@@ -20,13 +20,13 @@ class Supervisor(Protocol):
 S = TypeVar("S", bound=Supervisor)
 
 
-def evolve(toolbox: Toolbox, supervisor: S, on_generation: Callable[[S], None]) -> Logbook:
+def evolve(
+    toolbox: Toolbox, supervisor: S, on_generation: Callable[[S], None], logbook: Logbook
+) -> None:
     """Run a toolbox's `generate`, `evaluate` and `update` until the supervisor stops it."""
-    logbook = Logbook()
     while supervisor.running:
         genes = toolbox.generate()
         fitness = toolbox.evaluate(genes)
         toolbox.update(genes, fitness)
         logbook.record(generation=len(logbook), **supervisor.settle(toolbox))
         on_generation(supervisor)
-    return logbook

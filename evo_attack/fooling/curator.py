@@ -30,7 +30,7 @@ class Curator:
         self._kind = oracle.reading.kind
         self.generation = 0
         self.running = True
-        self.saw_invalid = self.moved = False
+        self.saw_invalid = self.moved = self.cut_off = False
 
     @property
     def unfinished(self) -> Tensor:
@@ -38,9 +38,13 @@ class Curator:
         goal = math.log(self.limits.confidence) + 1e-7 if self.limits.confidence else math.inf
         return (self.archive.fitness < goal).nonzero()[:, 0]
 
+    @property
+    def _left(self) -> int:
+        return min(self.oracle.budget - self.oracle.answered, self.oracle.left_in_run)
+
     def affordable(self, wanted: int) -> int:
         """How many children fit, with enough left to confirm every elite that could result."""
-        left = self.oracle.budget - self.oracle.answered
+        left = self._left
         if self.generation == 0:
             return min(wanted, left // 2)
         repeats, cells = REPEATS if self.oracle.varies else 1, len(self.classes)
@@ -117,7 +121,7 @@ class Curator:
         change = (repeats[0] - archive.fitness[cells]).nan_to_num(0, 0, 0).abs()
         oracle.varies |= bool((change > 50 * oracle.rounding * (1 - repeats[0])).any())
         while oracle.varies and len(repeats) < REPEATS:
-            if oracle.budget - oracle.answered < len(genomes):
+            if self._left < len(genomes):
                 break
             repeats.append(fresh())
         forgiven = max(0, len(repeats) - REPEATS_TO_FOOL)

@@ -9,6 +9,7 @@ import torch
 from evo_attack.classes import Classes
 from evo_attack.errors import InputError
 from evo_attack.image_format import ImageFormat
+from evo_attack.models.layouts import arranged
 from evo_attack.models.model import Model
 
 FORMAT = 1
@@ -20,6 +21,7 @@ def export(model: Model, path: Path) -> None:
     """The network must be a module on the CPU, in eval mode."""
     assert isinstance(model.network, torch.nn.Module) and model.shape is not None
     example = torch.zeros(2, *model.shape, dtype=next(model.network.parameters()).dtype)
+    example = arranged(example, model.layout)
     program = torch.export.export(
         model.network, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},)
     )
@@ -28,7 +30,10 @@ def export(model: Model, path: Path) -> None:
         "format": FORMAT,
         "image_format": asdict(model.format),
         "class_names": model.class_names,
-        **{name: getattr(model, name) for name in ("mean", "std", "outputs", "output_key")},
+        **{
+            name: getattr(model, name)
+            for name in ("layout", "input_range", "mean", "std", "outputs", "output_key")
+        },
     }
     torch.export.save(program, path, extra_files={DETAILS: json.dumps(details)})
 

@@ -50,7 +50,7 @@ def load_timm(name: str) -> Model:
         classes = Classes()
     image_format = ImageFormat((channels, height, width), resize, config["interpolation"])
     mean, std = tuple(config["mean"]), tuple(config["std"])
-    return Model(network, name, image_format, classes, mean, std, outputs="logits")
+    return Model(network, name, image_format, classes, mean=mean, std=std, outputs="logits")
 
 
 def load_torchvision(name: str) -> Model:
@@ -71,8 +71,8 @@ def load_torchvision(name: str) -> Model:
         name,
         ImageFormat((3, side, side), steps.resize_size[0], steps.interpolation.value),
         Classes(weights.meta["categories"]),
-        tuple(steps.mean),
-        tuple(steps.std),
+        mean=tuple(steps.mean),
+        std=tuple(steps.std),
         outputs="logits",
     )
 
@@ -89,7 +89,7 @@ def load_hugging_face(name: str) -> Model:
     mean, std = _processor_normalisation(processor, image_format)
     names = network.config.id2label
     classes = Classes(names[index] for index in range(len(names)) if len(names) > 1)
-    return Model(network.eval(), name, image_format, classes, mean, std, outputs="logits")
+    return Model(network.eval(), name, image_format, classes, mean=mean, std=std, outputs="logits")
 
 
 def _processor_format(processor: Any, channels: int) -> ImageFormat:

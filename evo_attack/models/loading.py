@@ -10,13 +10,15 @@ from typing import Any, get_args
 import numpy as np
 
 from evo_attack.classes import Classes
-from evo_attack.errors import EvoAttackError, InputError, described, require_choice
+from evo_attack.errors import EvoAttackError, InputError, described, listed, require_choice
 from evo_attack.image_format import ImageFormat, Shape, check_size
 from evo_attack.models import hubs, local
+from evo_attack.models.description_file import read_description
 from evo_attack.models.exporting import MODEL_FILE
 from evo_attack.models.model import Model
+from evo_attack.models.onnx_file import OnnxFile
 from evo_attack.randomness import private_global_generators
-from evo_attack.settings import Outputs
+from evo_attack.settings import Layout, Outputs, ServerSettings
 
 _HUBS = {
     "demo": hubs.load_demo,
@@ -26,7 +28,7 @@ _HUBS = {
 }
 _FORMS = (
     "demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
-    "package.module:factory, model.pt2 or a training run's folder"
+    "package.module:factory, model.pt2, model.onnx, a URL, model.toml or a training run's folder"
 )
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
@@ -37,11 +39,14 @@ def load_model(
     model: Any,
     *,
     shape: Sequence[int] | str | None = None,
+    layout: Layout | None = None,
+    input_range: Numbers | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
     class_names: int | str | Path | Sequence[str] | None = None,
     outputs: Outputs | None = None,
     output_key: str | int | None = None,
+    **server: Any,
 ) -> Model:
     """Load a model from a spec, or wrap a module or callable.
 
@@ -51,29 +56,68 @@ def load_model(
         model: A spec such as "timm:resnet18.a1_in1k", or anything that maps float NCHW images
             in [0, 1] to one row of scores per image.
         shape: The model's (channels, height, width). Other images are brought to it.
-        mean: Subtracted from the pixels before the model sees them.
+        layout: The order of the input's axes, such as "nhwc".
+        input_range: The values for black and white, such as (0, 255).
+        mean: Subtracted from those values before the model sees them.
         std: Divides the pixels after that.
         class_names: The class names in the model's order, a file of them, or their number.
         outputs: "logits" or "probabilities", where the numbers alone would mislead.
         output_key: The key or position of the scores, where the model returns several things.
+        server: For a URL, the fields of `evo_attack.settings.ServerSettings`.
     """
-    changes: dict[str, Any] = {}
-    if mean is not None:
-        changes["mean"] = _per_channel("mean", mean, above=-math.inf)
-    if std is not None:
-        changes["std"] = _per_channel("std", std, above=0)
-    if class_names is not None:
-        changes["classes"] = Classes.given(class_names)
-    if outputs is not None:
-        require_choice("outputs", outputs, get_args(Outputs))
-        changes["outputs"] = outputs
-    if output_key is not None:
-        changes["output_key"] = str(output_key)
-    wanted_shape = None if shape is None else parse_shape(shape)
-    loaded = _from_spec(str(model)) if isinstance(model, str | Path) else local.wrap(model)
-    if wanted_shape not in (None, loaded.shape):
-        changes["format"] = ImageFormat(wanted_shape, interpolation=loaded.format.interpolation)
+    given = {
+        "shape": shape, "layout": layout, "input_range": input_range, "mean": mean, "std": std,
+        "class_names": class_names, "outputs": outputs, "output_key": output_key, **server,
+    }  # fmt: skip
+    options = {name: value for name, value in given.items() if value is not None}
+    if (
+        isinstance(model, str | Path)
+        and "://" not in str(model)
+        and str(model).lower().endswith(".toml")
+    ):
+        spec, kept = read_description(Path(model).expanduser())
+        return load_model(spec, **kept | options)
+    changes = _changes(options)
+    wanted = None if shape is None else parse_shape(shape)
+    if isinstance(model, str) and "://" in model:
+        from evo_attack.models.remote.server import load_served  # its libraries are slow to import
+
+        settings = ServerSettings(**server)
+        loaded = load_served(model, settings, changes.get("classes", Classes()), wanted, layout)
+    elif server:
+        raise InputError(f"{listed(list(server))}: not an option of a local model.")
+    elif isinstance(model, str | Path):
+        loaded = _from_spec(str(model), wanted, layout)
+    else:
+        loaded = local.wrap(model)
+    if layout is not None and loaded.differentiable:  # the others have weighed it already
+        changes["layout"] = layout
+    if wanted not in (None, loaded.shape):
+        changes["format"] = ImageFormat(wanted, interpolation=loaded.format.interpolation)
     return replace(loaded, **changes) if changes else loaded
+
+
+def _changes(options: dict[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for name, counts, above in (
+        ("mean", (1, 3), -math.inf),
+        ("std", (1, 3), 0),
+        ("input_range", (2,), -math.inf),
+    ):
+        if name in options:
+            changes[name] = _numbers(name, options[name], counts, above)
+    if "input_range" in changes and len(set(changes["input_range"])) == 1:
+        raise InputError("input_range needs different values for black and white.")
+    if "class_names" in options:
+        changes["classes"] = Classes.given(options["class_names"])
+    if "layout" in options:
+        require_choice("layout", options["layout"], get_args(Layout))
+    if "outputs" in options:
+        require_choice("outputs", options["outputs"], get_args(Outputs))
+        changes["outputs"] = options["outputs"]
+    if "output_key" in options:
+        changes["output_key"] = str(options["output_key"])
+    return changes
 
 
 def parse_shape(shape: Sequence[int] | str) -> Shape:
@@ -91,20 +135,24 @@ def parse_shape(shape: Sequence[int] | str) -> Shape:
     raise InputError(f"shape is channels (1 or 3), height and width, such as 3x32x32, not {shape}.")
 
 
-def _per_channel(name: str, given: Numbers, above: float) -> tuple[float, ...]:
+def _numbers(name: str, given: Numbers, counts: tuple[int, ...], above: float) -> tuple[float, ...]:
     try:
         values = np.asarray(given.split(",") if isinstance(given, str) else given, float).ravel()
     except (TypeError, ValueError):
         values = np.empty(0)
-    if len(values) not in (1, 3) or not ((values > above) & np.isfinite(values)).all():
-        kind = "positive number" if above == 0 else "number"
-        raise InputError(f"{name} is one {kind}, or one per channel, not {given!r}.")
+    if len(values) not in counts or not ((values > above) & np.isfinite(values)).all():
+        kind = "positive numbers" if above == 0 else "numbers"
+        raise InputError(f"{name} is {' or '.join(map(str, counts))} {kind}, not {given!r}.")
     return tuple(values.tolist())
 
 
-def _from_spec(spec: str) -> Model:
+def _from_spec(spec: str, shape: Shape | None, layout: Layout | None) -> Model:
     try:
         with private_global_generators(seed=0):
+            if spec.lower().endswith(".onnx"):
+                return OnnxFile(local.existing(Path(spec).expanduser())).as_model(
+                    spec, shape, layout
+                )
             return replace(_load(spec), name=spec)
     except EvoAttackError:
         raise

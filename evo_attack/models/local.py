@@ -52,7 +52,7 @@ def load_factory(source: str, attribute: str) -> Model:
 
 
 def load_exported(path: Path) -> Model:
-    if not zipfile.is_zipfile(_existing(path)):
+    if not zipfile.is_zipfile(existing(path)):
         raise InputError(f"{path} was not written by torch.export.save, or is cut short.")
     beside = {DETAILS: ""}
     model = _from_program(torch.export.load(path, extra_files=beside))
@@ -79,14 +79,14 @@ def _from_program(program: torch.export.ExportedProgram) -> Model:
     return replace(model, batch_limits=(fewest, most))
 
 
-def _existing(path: Path) -> Path:
+def existing(path: Path) -> Path:
     if not path.is_file():
         raise InputError(f"The model file {path} does not exist.")
     return path
 
 
 def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_evo_attack_{path.stem}", _existing(path))
+    spec = importlib.util.spec_from_file_location(f"_evo_attack_{path.stem}", existing(path))
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

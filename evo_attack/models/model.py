@@ -6,7 +6,7 @@ from typing import Any
 
 from evo_attack.classes import Classes
 from evo_attack.image_format import ImageFormat, Shape
-from evo_attack.settings import Outputs
+from evo_attack.settings import Layout, Outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,8 +14,8 @@ class Model:
     """What `load_model` returns. Attacks see plain pixels; all else sits in here.
 
     Attributes:
-        network: The module or callable, which takes normalised float NCHW images.
-        mean: With `std`, the normalisation applied to [0, 1] pixels: one value, or one per channel.
+        network: The module or callable, which takes normalised images in `layout`.
+        mean: With `std`, applied once pixels are in `input_range`: one value, or one per channel.
         batch_limits: The fewest and the most images that the network takes in one call.
     """
 
@@ -23,6 +23,8 @@ class Model:
     name: str
     format: ImageFormat = field(default_factory=ImageFormat)
     classes: Classes = field(default_factory=Classes, repr=False)
+    layout: Layout = "nchw"
+    input_range: tuple[float, ...] = (0.0, 1.0)
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     outputs: Outputs = "auto"
@@ -38,6 +40,19 @@ class Model:
     def class_names(self) -> tuple[str, ...]:
         return self.classes.names
 
+    @property
+    def remote(self) -> bool:
+        return getattr(self.network, "remote", None) is True
+
     def describe(self) -> dict[str, Any]:
-        described = ("name", "shape", "mean", "std", "outputs", "output_key")
+        described = (
+            "name",
+            "shape",
+            "layout",
+            "input_range",
+            "mean",
+            "std",
+            "outputs",
+            "output_key",
+        )
         return {name: getattr(self, name) for name in described} | {"named": self.classes.are_words}

@@ -7,8 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evo_attack.errors import InputError
+from evo_attack.errors import InputError, ModelError
 from evo_attack.models.model import Model
+
+
+class BadOutput(InputError, ModelError):
+    """The wrong model if it comes first, and a failing one if it comes later."""
+
 
 _USUAL_KEYS = ("logits", "scores", "probabilities", "probs", "log_probs")
 
@@ -17,12 +22,12 @@ def score_table(returned: Any, count: int, model: Model) -> Tensor:
     """(count, columns) scores in the model's own dtype. Bare labels become one-hot rows."""
     scores = _as_tensor(_chosen(returned, count, model.output_key))
     if scores is None:
-        raise InputError(f"The model returned {type(returned).__name__}, not a table of scores.")
+        raise BadOutput(f"The model returned {type(returned).__name__}, not a table of scores.")
     shape = tuple(scores.shape)
     if count == 1 and shape[:1] != (1,):  # squeezed by the model
         scores = scores[None]
     if not _is_table(scores, count):
-        raise InputError(
+        raise BadOutput(
             f"The model returned shape {shape} for {count} image(s); "
             "a classifier returns one row of scores per image."
         )
@@ -31,7 +36,7 @@ def score_table(returned: Any, count: int, model: Model) -> Tensor:
     if scores.shape[1] == 1 and not scores.is_floating_point() and model.outputs != "logits":
         return _one_hot(scores[:, 0], 2 if scores.dtype == torch.bool else named)
     if named and max(scores.shape[1], 2) != named:
-        raise InputError(f"The model has {scores.shape[1]} outputs, but {named} class names.")
+        raise BadOutput(f"The model has {scores.shape[1]} outputs, but {named} class names.")
     return scores
 
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from evo_attack.errors import EvoAttackError, InputError, ModelError, described
+from evo_attack.errors import EvoAttackError, InputError, ModelError, QueriesExhausted, described
 from evo_attack.image_format import shape_text
+from evo_attack.models.backend import Backend, Resend
 from evo_attack.models.borrowing import Loan
+from evo_attack.models.layouts import arranged
 from evo_attack.models.model import Model
 from evo_attack.models.outputs import score_table
 
@@ -26,8 +28,11 @@ class Session:
     def __init__(self, model: Model, device: torch.device, loan: Loan, compile: bool) -> None:
         self.model, self.device = model, device
         self.layout = torch.contiguous_format
-        self.network_device = device
-        self.rounding = 1e-4 if device.type == "cpu" else 5e-3  # GPUs convolve in TF32
+        self.has_backend = isinstance(model.network, Backend)
+        self.network_device = torch.device("cpu") if self.has_backend else device
+        self.rounding = (
+            1e-4 if device.type == "cpu" and not model.remote else 5e-3
+        )  # GPUs convolve in TF32
         self._loan, self._compile = loan, compile
         self._call = self._first_call
         self._dtype = torch.float32
@@ -41,19 +46,22 @@ class Session:
         self._mean = torch.tensor(model.mean, device=device).view(-1, 1, 1)
         self._std = torch.tensor(model.std, device=device).view(-1, 1, 1)
 
-    def scores(self, images: Tensor) -> Tensor:
-        """(N, columns) outputs, float32 or wider, for uint8 or [0, 1] float NCHW images."""
-        # Always a fresh tensor: a network may change its input in place.
-        inputs = images.to(torch.float32, memory_format=self.layout, copy=True)
-        if images.dtype == torch.uint8:
-            inputs /= 255
-        if self._normalise:
-            if max(len(self._mean), len(self._std)) > inputs.shape[1]:
-                raise InputError("mean and std have more values than the images have channels.")
-            inputs.sub_(self._mean).div_(self._std)
+    def scores(
+        self, images: Tensor, batch_size: int | None = None, resend: Resend | None = None
+    ) -> Tensor:
+        """(N, columns) outputs, float32 or wider, for uint8 or [0, 1] float NCHW images.
+
+        A `Backend` cuts them into batches itself, and reports what it sends again.
+        """
+        inputs, network = self._prepared(images), self.model.network
         try:
-            returned = self._call(inputs.to(self.network_device, self._dtype))
-        except EvoAttackError:
+            if isinstance(network, Backend):
+                array, step = network.converted(inputs.cpu().numpy()), batch_size or len(images)
+                batches = [array[start : start + step] for start in range(0, len(array), step)]
+                parts = network.answer(batches, resend or (lambda count, cause: None))
+            else:
+                parts = [(len(images), self._call(inputs.to(self.network_device, self._dtype)))]
+        except (EvoAttackError, QueriesExhausted):
             raise
         except Exception as error:
             raise ModelError(
@@ -61,13 +69,31 @@ class Session:
                 f"({described(error)}). If it takes another size or fewer images at once, set "
                 "shape (--shape) or batch_size (--batch-size)."
             ) from error
-        scores = score_table(returned, len(images), self.model)
+        tables = [score_table(returned, count, self.model) for count, returned in parts]
+        if len({table.shape[1] for table in tables}) > 1:
+            raise ModelError("The model's replies differ in their number of scores.")
+        scores = tables[0] if len(tables) == 1 else torch.cat(tables)
         for dtype in (self._dtype, scores.dtype):
             if dtype.is_floating_point:
                 self.rounding = max(self.rounding, 4 * torch.finfo(dtype).eps)
         wide = scores.dtype in (torch.float64, torch.int64, torch.int32)
         # A copy, since a network may write its next answer into the same memory.
         return scores.to(self.device, torch.float64 if wide else torch.float32, copy=True)
+
+    def _prepared(self, images: Tensor) -> Tensor:
+        # Always a fresh tensor: a network may change its input in place.
+        inputs = images.to(torch.float32, memory_format=self.layout, copy=True)
+        black, white = self.model.input_range
+        full = 255 if images.dtype == torch.uint8 else 1
+        if white - black != full:
+            inputs /= full / (white - black)
+        if black:
+            inputs += black
+        if self._normalise:
+            if max(len(self._mean), len(self._std)) > inputs.shape[1]:
+                raise InputError("mean and std have more values than the images have channels.")
+            inputs.sub_(self._mean).div_(self._std)
+        return arranged(inputs, self.model.layout)
 
     def fall_back(self, may_leave_device: bool) -> str | None:
         """After a failed call, give up one optimisation and name it; None if there is none."""
@@ -89,7 +115,11 @@ class Session:
         network = self.model.network
         with self._loan.borrowing_all_called(), _ViewWatcher() as watcher:
             returned = network(inputs)
-        if self._loan.has_convolutions and watcher.accepts_channels_last:
+        if (
+            self._loan.has_convolutions
+            and watcher.accepts_channels_last
+            and self.model.layout == "nchw"
+        ):
             self._lay_out(torch.channels_last)
         self._call = torch.compile(network, dynamic=True) if self._compile else network
         return returned

@@ -25,7 +25,7 @@ from evo_attack.results import NONE, Result, Rows, TrainedPatch
 from evo_attack.runs import notes
 from evo_attack.runs.attack_store import AttackStore
 from evo_attack.runs.folder import RunFolder
-from evo_attack.runs.progress import OnProgress, Progress
+from evo_attack.runs.progress import OnProgress, Progress, announce
 from evo_attack.runs.searches import StartSearch, start_search
 from evo_attack.runs.targets import Targets
 from evo_attack.runs.unit import Plan, Unit
@@ -84,6 +84,14 @@ class AttackRun:
                 max_queries=settings.max_queries,
             )
             unit_size = settings.unit_size or default_unit_size(shape, oracle.device)
+            if self.model.remote:
+                classes = len(self.model.class_names) - 1 if self.targets.rule == "all" else 1
+                announce(
+                    self.model,
+                    settings.max_queries,
+                    len(self.source) * settings.budget * abs(classes),
+                    per_class=classes < 0,
+                )
             start = self.prepare(oracle)
             store = AttackStore(self.source, self.model.classes, folder)
             plan = Plan(self.method, start, settings, self.targets, unit_size, customise)
@@ -136,6 +144,8 @@ class AttackRun:
                         "Say that it is a logit: outputs='logits' or --outputs logits."
                     )
                 store.add(finished)
+                if finished.failure:
+                    raise finished.failure
                 self.history += [{"unit": number, **line} for line in finished.history]
                 self.searched += len(finished.rows)
                 self.fooled += int(finished.rows.success.sum())

@@ -2,8 +2,6 @@
 
 import hashlib
 
-import torch
-
 from evo_attack.data.source import ImageSource
 from evo_attack.randomness import private_global_generators
 
@@ -15,7 +13,6 @@ def images_fingerprint(source: ImageSource) -> str:
     digest = hashlib.sha256(repr((source.shape, list(source.names))).encode())
     if source.labels is not None:
         digest.update(source.labels.numpy().tobytes())
-    sample = torch.linspace(0, len(source) - 1, _SAMPLED, device="cpu").long().unique()
     with private_global_generators(seed=0):
-        digest.update(source.take(sample.tolist())[0].numpy().tobytes())
+        digest.update(source.take(source.spread(_SAMPLED))[0].numpy().tobytes())
     return digest.hexdigest()[:16]

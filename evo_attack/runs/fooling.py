@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 from deap.base import Toolbox
+from deap.tools import Logbook
 from torch import Tensor
 
 import cppn
 from evo_attack.classes import require_known
 from evo_attack.data.labels import to_indices
 from evo_attack.data.pictures import save_png
-from evo_attack.errors import InputError, ModelError
+from evo_attack.errors import InputError, ModelError, QueriesExhausted
 from evo_attack.evolve.loop import evolve
 from evo_attack.evolve.referee import REPEATS, REPEATS_TO_FOOL
 from evo_attack.fooling.curator import Curator
 from evo_attack.fooling.direct import DirectSearch
+from evo_attack.fooling.map_elites import MOST_CHILDREN
 from evo_attack.fooling.patterns import PatternSearch
 from evo_attack.fooling_results import Fooled
 from evo_attack.image_format import Shape
@@ -27,7 +29,7 @@ from evo_attack.models.session import open_session
 from evo_attack.oracle import Oracle
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.runs.folder import RunFolder, file_stem
-from evo_attack.runs.progress import OnProgress, Progress
+from evo_attack.runs.progress import OnProgress, Progress, announce
 from evo_attack.settings import EngineSettings, FoolingLimits
 
 
@@ -59,7 +61,12 @@ def run_fooling(
         open_session(model, engine.device, engine.compile) as session,
         private_global_generators(derived_seed(seed, 0, 1)),
     ):
-        oracle = Oracle(session, shape, engine)
+        oracle = Oracle(session, shape, engine, max_queries=limits.max_queries)
+        if model.remote:
+            brood = encoding.children or MOST_CHILDREN
+            announce(
+                model, limits.max_queries, limits.budget or 2 * brood * (limits.generations or 0)
+            )
         used = asdict(limits) | asdict(engine) | {"seed": seed, "shape": list(shape)}
         used.update(oracle.describe_engine())
         used["classes"] = None if classes is None else classes.tolist()
@@ -69,9 +76,18 @@ def run_fooling(
         toolbox = search(encoding, curator, generator).toolbox
         if customise:
             customise(toolbox)
-        history = evolve(
-            toolbox, curator, lambda _: progress(_progress(curator)) if progress else None
-        )
+        history = Logbook()
+        try:
+            evolve(
+                toolbox,
+                curator,
+                lambda _: progress(_progress(curator)) if progress else None,
+                history,
+            )
+        except QueriesExhausted:
+            curator.cut_off = True
+    if not history:
+        raise InputError("max_queries ran out before the first generation was answered.")
     elites = curator.archive.genomes
     if curator.archive.fitness.isinf().all():
         raise ModelError("The model gave NaN or infinite scores for every image.")
@@ -107,6 +123,7 @@ def _progress(curator: Curator) -> Progress:
 def _notes(curator: Curator) -> list[str]:
     notes = {
         "Some images got NaN or infinite scores, and were discarded.": curator.saw_invalid,
+        "max_queries ran out before the images were confirmed.": curator.cut_off,
         "The scores never moved, so the search was blind. The model may be constant, or its "
         "answers rounded or reduced to a label.": not curator.moved,
         "The model's answers to the same image vary, as if at random. Each confidence is what "

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from evo_attack.classes import require_known
 from evo_attack.data.source import ImageSource, Subset
-from evo_attack.errors import InputError
+from evo_attack.errors import InputError, QueriesExhausted
 from evo_attack.goals import Goal
 from evo_attack.methods import UniversalPatch
-from evo_attack.oracle import Oracle, QueriesExhausted
+from evo_attack.oracle import Oracle
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results import TrainedPatch
 from evo_attack.runs.attack import AttackRun

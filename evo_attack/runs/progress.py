@@ -1,7 +1,10 @@
 """What a run tells its `progress` callback."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from evo_attack.models.model import Model
 
 
 @dataclass(frozen=True)
@@ -17,3 +20,12 @@ class Progress:
 
 
 OnProgress = Callable[[Progress], None]
+
+
+def announce(model: Model, max_queries: int | None, worst: int, per_class: bool = False) -> None:
+    """Log the worst case of a remote run. `per_class`: times a number of classes not yet known."""
+    if max_queries is not None and (per_class or max_queries < worst):
+        amount = f"{max_queries:,} queries"
+    else:
+        amount = f"{worst:,} queries{' per target class' * per_class}, plus any retries"
+    logging.getLogger("evo_attack").info("Sending %s at most %s.", model.name, amount)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import torch
@@ -11,12 +11,13 @@ from deap.tools import Logbook
 from torch import Generator, Tensor
 
 from evo_attack.classes import require_known
+from evo_attack.errors import ModelError, QueriesExhausted
 from evo_attack.evolve.loop import evolve
 from evo_attack.evolve.referee import REPEATS_TO_BE_RIGHT, Referee, majority
 from evo_attack.goals import Goal
 from evo_attack.methods import Method
 from evo_attack.methods.threats import l2_distance
-from evo_attack.oracle import Oracle, QueriesExhausted
+from evo_attack.oracle import Oracle
 from evo_attack.results import NONE, Rows, Status
 from evo_attack.runs.searches import StartSearch
 from evo_attack.runs.targets import Targets
@@ -28,6 +29,7 @@ class Detail(StrEnum):
 
     NOTHING = ""
     CUT_OFF = "max_queries ran out"
+    FAILED = "the model failed"
     INVALID = "the model gave NaN or infinite scores"
     OUT_OF_BOUND = "the search left the threat's bound"
     IS_TARGET = "its label is the target"
@@ -58,6 +60,7 @@ class Finished:
     originals: Tensor
     adversarial: Tensor
     history: Logbook
+    failure: ModelError | None = None
 
 
 class Unit:
@@ -136,8 +139,11 @@ class _Searches:
                 toolbox, self.follows_gradients = search.toolbox, search.follows_gradients
                 if self.plan.customise:
                     self.plan.customise(toolbox)
-                with suppress(QueriesExhausted):
-                    history += evolve(toolbox, referee, report)
+                try:
+                    with suppress(QueriesExhausted):
+                        evolve(toolbox, referee, report, history)
+                except ModelError as error:
+                    return replace(self._finish(referee, history, Detail.FAILED), failure=error)
             # At most twice: answers found to vary, and outputs found not to be probabilities.
             if not referee.stale:
                 return self._finish(referee, history)
@@ -164,7 +170,7 @@ class _Searches:
         goal = Goal(classes, targeted, self.plan.settings.confidence)
         return Referee(oracle, self.plan.method, self.originals, goal, self.clean, active)
 
-    def _finish(self, referee: Referee, history: Logbook) -> Finished:
+    def _finish(self, referee: Referee, history: Logbook, cut: Detail = Detail.CUT_OFF) -> Finished:
         oracle, method = self.oracle, self.plan.method
         distance = method.distance(self.originals, referee.adversarial)
         outside = referee.fooled & (distance > method.bound)
@@ -185,7 +191,7 @@ class _Searches:
             (self.targets == labels, wrong, Detail.IS_TARGET),
             (outside, error, Detail.OUT_OF_BOUND),
             (referee.saw_invalid, error, Detail.INVALID),
-            (budget_left & ~referee.exhausted, error, Detail.CUT_OFF),
+            (budget_left & ~referee.exhausted, error, cut),
             (~referee.saw_gradient & searched & self.follows_gradients, error, Detail.NO_GRADIENT),
             (~referee.moved & searched & query_only, spent, Detail.FLAT),
             (referee.exhausted, spent, Detail.EXHAUSTED if query_only else Detail.FINISHED),

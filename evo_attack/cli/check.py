@@ -1,0 +1,46 @@
+"""The command that tries a model out."""
+
+import json
+from dataclasses import asdict
+
+from evo_attack.cli import options
+from evo_attack.cli.terminal import ExitCode, output, plain, print_table, progress_bar
+from evo_attack.image_format import shape_text
+from evo_attack.settings import EngineSettings
+from evo_attack.wording import share
+
+
+def check(
+    model: options.ModelSpec,
+    images: options.ImagesSpec | None = None,
+    /,
+    *,
+    labels: options.Labels = None,
+    model_settings: options.ModelOptions = None,
+    engine: options.EngineOptions = None,
+    as_json: options.Json = False,
+) -> ExitCode:
+    """Spend a few queries to see whether a model is set up right."""
+    from evo_attack import api
+
+    with progress_bar("check"):
+        loaded = options.load(model, model_settings)
+        found = api.check(loaded, images, labels, **asdict(engine or EngineSettings()))
+    if as_json:
+        print(json.dumps(found.summary(), indent=2))
+    else:
+        rows = [
+            ("Input", f"{shape_text(found.shape)}, sent as {found.layout}"),
+            ("Output", found.outputs),
+            ("Classes", f"{found.classes:,}"),
+            (
+                "Clean accuracy",
+                "no labels" if found.correct is None else share(found.correct, found.images),
+            ),
+            ("Answers repeat", "yes" if found.repeats else "no"),
+            ("Queries a second", f"{found.queries_per_second:,.0f}"),
+            ("Queries spent", f"{found.queries:,}"),
+        ]
+        print_table(found.model, rows)
+        output.print(plain("\n".join(found.findings) or "Nothing seems wrong."), soft_wrap=True)
+    return ExitCode.RUN_FAILED if found.findings else ExitCode.DONE

@@ -1,0 +1,64 @@
+"""Networks that run outside torch, and take NumPy arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from evo_attack.errors import InputError
+from evo_attack.image_format import ImageFormat, Shape
+from evo_attack.models.layouts import read_sizes
+from evo_attack.models.model import Model
+from evo_attack.settings import Layout
+
+Resend = Callable[[int, str], None]
+"""Told how many images are about to be sent again, and why. It raises if they may not be."""
+
+
+class Backend(ABC):
+    """Attributes describe the input, as far as the backend has declared it."""
+
+    sizes: Sequence[int | None] | None = None
+    """Of each axis, the batch first; None where it is free."""
+    dtype: np.dtype = np.dtype(np.float32)
+    most_per_call: int | None = None
+    remote = False
+
+    def __call__(self, inputs: Any) -> Any:
+        return self.answer([self.converted(np.asarray(inputs))], lambda count, cause: None)[0][1]
+
+    @abstractmethod
+    def answer(self, batches: list[np.ndarray], resend: Resend) -> list[tuple[int, Any]]:
+        """In order, what was returned for each batch or part of one, and for how many images."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes when the model does."""
+
+    def converted(self, inputs: np.ndarray) -> np.ndarray:
+        if self.dtype.kind in "iu":
+            limits, inputs = np.iinfo(self.dtype), np.rint(inputs)
+            if inputs.min() < limits.min or inputs.max() > limits.max:
+                raise InputError(
+                    f"The model takes {self.dtype}, which cannot hold normalised values."
+                )
+        return np.ascontiguousarray(inputs, self.dtype)
+
+    def as_model(self, name: str, shape: Shape | None, layout: Layout | None) -> Model:
+        batch, *sizes = self.sizes or [None]
+        shape, layout, channels = read_sizes(sizes, shape, layout)
+        return Model(
+            self,
+            name,
+            ImageFormat(shape, likely_channels=channels),
+            layout=layout,
+            input_range=(0, 255) if self.dtype.kind in "iu" else (0, 1),
+            differentiable=False,
+            batch_limits=(batch, batch) if batch else (1, self.most_per_call),
+        )
+
+
+def declared_sizes(sizes: Sequence[Any]) -> list[int | None]:
+    """Free sizes come as -1, a name or nothing, and fixed ones sometimes as text."""
+    return [int(size) if str(size).isdecimal() and int(size) > 0 else None for size in sizes]

@@ -1,0 +1,45 @@
+"""An .onnx file on ONNX Runtime."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evo_attack.errors import InputError, listed
+from evo_attack.models.backend import Backend, Resend, declared_sizes
+from evo_attack.models.hubs import import_extra
+
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+class OnnxFile(Backend):
+    def __init__(self, path: Path) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        runtime = import_extra("onnxruntime", "onnx")
+        options = runtime.SessionOptions()
+        # Its idle threads would otherwise spin while the search needs the cores.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.log_severity_level = 4  # errors arrive as exceptions
+        local = ("CUDAExecutionProvider", "CPUExecutionProvider")
+        providers = [name for name in local if name in runtime.get_available_providers()]
+        self._path, self._session = path, runtime.InferenceSession(str(path), options, providers)
+        inputs = self._session.get_inputs()
+        if len(inputs) != 1:
+            raise InputError(f"{path} must have one input, not {listed([i.name for i in inputs])}.")
+        self._input, self.sizes = inputs[0].name, declared_sizes(inputs[0].shape)
+        kind = inputs[0].type.removeprefix("tensor(").removesuffix(")")
+        self.dtype = np.dtype(_DTYPES.get(kind, kind))
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def answer(self, batches: list[np.ndarray], resend: Resend) -> list[tuple[int, Any]]:
+        return [(len(batch), self._run(batch)) for batch in batches]
+
+    def fingerprint(self) -> str:
+        with self._path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    def _run(self, batch: np.ndarray) -> Any:
+        outputs = self._session.run(None, {self._input: batch})
+        return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))

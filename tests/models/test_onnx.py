@@ -1,0 +1,80 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import evo_attack as ea
+from tests.servers.onnx_models import export_linear
+from tests.toys import Linear, random_images, same_results
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ({}, {}),
+        ({"sizes": ("N", 8, 8, 3), "channels_last": True, "dtype": np.uint8}, {}),
+        ({"sizes": ("N", 3, "H", "W"), "dtype": np.float16}, {}),
+        ({"sizes": ("N", 192), "channels_last": True}, {"layout": "flat-nhwc"}),
+        ({"sizes": (1, 3, 8, 8)}, {}),
+        ({"sizes": (5, 3, 8, 8)}, {}),
+        ({"sizes": ("N", 64), "shape": (1, 8, 8)}, {}),
+        ({"sizes": ("N", 8, 8), "shape": (1, 8, 8)}, {}),
+    ],
+)
+def test_each_form_of_input_gives_the_modules_results(tmp_path, form, options):
+    shape = form.get("shape", (3, 8, 8))
+    model = ea.load_model(export_linear(tmp_path / "m.onnx", **form), **options)
+    file, module = (
+        ea.attack(m, random_images(9, shape), None, ea.Pixel(2), 40) for m in (model, Linear(shape))
+    )
+    assert same_results(file, module) and file.success.any()
+    assert set(file.overhead) == ({"padding"} if form.get("sizes", "N")[0] == 5 else set())
+    assert os.environ["ORT_DISABLE_TELEMETRY"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        (("N", 192), {}, "layout open"),
+        (("N", 3, 8, 8), {"shape": "3x9x9"}, "declares"),
+        (("N", 3, 8, 8), {"rate": 3}, "local"),
+    ],
+)
+def test_what_is_open_or_wrong_is_named(tmp_path, sizes, options, message):
+    with pytest.raises(ea.InputError, match=message):
+        ea.load_model(export_linear(tmp_path / "m.onnx", sizes), **options)
+
+
+def test_layout_and_range_are_options_of_any_model():
+    network, images = Linear(), random_images()
+    model = ea.load_model(
+        lambda x: network(x.permute(0, 3, 1, 2) / 2 + 0.5), layout="nhwc", input_range=(-1, 1)
+    )
+    assert same_results(*(ea.attack(m, images, None, ea.PGD()) for m in (model, network)))
+
+
+def test_check_reports_a_sound_model(command):
+    code, printed, _ = command("check", "demo:mnist", "demo:mnist", "--json")
+    found = json.loads(printed)
+    assert (code, found["outputs"], found["classes"], found["queries"]) == (0, "logits", 10, 64)
+    assert (
+        found["correct"] > 29
+        and found["repeats"]
+        and "Nothing seems" in command("check", "demo:mnist")[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("wrap", "finding"),
+    [
+        (lambda net: lambda x: net(x / 255), "--input-range 0,255"),
+        (lambda net: lambda x: net(x).roll(1, 1), "counts from 1"),
+        (lambda net: lambda x: net(x).flip(1), "another class order"),
+        (lambda net: lambda x: net(x) + torch.randn(len(x), 10), "different answers"),
+    ],
+)
+def test_check_names_the_likely_cause(wrap, finding):
+    model = wrap(ea.load_model("demo:mnist").network)
+    assert finding in ea.check(model, "demo:mnist").findings[0]
