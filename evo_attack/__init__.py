@@ -17,9 +17,19 @@ from evo_attack.methods import (
     UniversalPatch,
 )
 from evo_attack.methods.encodings import CPPN, Direct
+from evo_attack.methods.line_up import Threats
 
 if TYPE_CHECKING:
-    from evo_attack.api import attack, check, fool, load_images, replay, train
+    from evo_attack.api import (
+        attack,
+        check,
+        compare,
+        fool,
+        load_images,
+        replay,
+        train,
+        write_report,
+    )
     from evo_attack.fooling_results import Fooled
     from evo_attack.models.loading import load_model
     from evo_attack.models.model import Model
@@ -29,7 +39,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "Fooled": "fooling_results",
     "check": "api",
+    "compare": "api",
     "fool": "api",
+    "write_report": "api",
     "train": "api",
     "replay": "api",
     "Model": "models.model",
@@ -59,15 +71,18 @@ __all__ = [
     "Result",
     "SparsePGD",
     "Status",
+    "Threats",
     "Training",
     "UniversalPatch",
     "attack",
     "check",
+    "compare",
     "fool",
     "load_images",
     "load_model",
     "replay",
     "train",
+    "write_report",
 ]
 
 

@@ -1,8 +1,9 @@
 """The public verbs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from deap.base import Toolbox
 from torch import Tensor
@@ -11,20 +12,22 @@ from evo_attack.classes import Classes
 from evo_attack.data.arrays import held_in_memory
 from evo_attack.data.datasets import DatasetSource
 from evo_attack.data.loading import open_images
+from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, require_integer
 from evo_attack.fooling_results import Fooled
 from evo_attack.image_format import ImageFormat
 from evo_attack.methods import Method, Pixel, Training, UniversalPatch
 from evo_attack.methods.encodings import Direct, Encoding
+from evo_attack.methods.line_up import Entry, Threats
 from evo_attack.models.loading import load_model
+from evo_attack.models.model import Model
 from evo_attack.randomness import private_global_generators
 from evo_attack.report.contact_sheet import write_contact_sheet
-from evo_attack.report.gallery import write_confidence_plot, write_gallery
-from evo_attack.report.patch_plot import write_area_plot
-from evo_attack.report.training_plot import write_accuracy_plot
 from evo_attack.results import Result
 from evo_attack.runs.attack import AttackRun
 from evo_attack.runs.check import Checked, run_check
+from evo_attack.runs.compare import CompareRun
+from evo_attack.runs.comparison import Comparison
 from evo_attack.runs.folder import RunFolder, run_folder
 from evo_attack.runs.fooling import chosen_classes, run_fooling
 from evo_attack.runs.patch import PatchRun
@@ -33,6 +36,11 @@ from evo_attack.runs.replay import Replayed, run_replay
 from evo_attack.runs.trained import Trained
 from evo_attack.runs.training import TrainingRun
 from evo_attack.settings import Access, AttackSettings, EngineSettings, FoolingLimits
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Shown = TypeVar("Shown", Result, Fooled, Trained, Comparison)
 
 
 def load_images(
@@ -113,16 +121,15 @@ def attack(
     engine = _engine(batch_size, device, compile)
     with run_folder(out, "attack") as folder:
         model = load_model(model)
-        with private_global_generators(seed=0):
-            source = open_images(images, labels, model.format, model.classes, limit)
+        source = _open(images, labels, model, limit)
         kind = PatchRun if isinstance(method, UniversalPatch) else AttackRun
         run = kind(model, source, method, target, settings, engine, progress)
+        if model.remote:
+            run.announce()
         result = run.run(folder, customise)
         if folder:
             write_contact_sheet(folder)
-        if folder and result.patch:
-            write_area_plot(folder)
-    return result
+    return _presented(result)
 
 
 def fool(
@@ -170,10 +177,7 @@ def fool(
         fooled = run_fooling(
             model, model.shape, encoding, chosen, limits, seed, engine, folder, customise, progress
         )
-        if folder:
-            write_gallery(folder)
-            write_confidence_plot(folder)
-    return fooled
+    return _presented(fooled)
 
 
 def replay(
@@ -227,15 +231,12 @@ def train(
     require_integer("seed", seed, least=0)
     with run_folder(out, "training") as folder:
         model = load_model(model)
-        with private_global_generators(seed=0):
-            source = open_images(images, labels, model.format, model.classes, limit)
+        source = _open(images, labels, model, limit)
         if not isinstance(source, DatasetSource):  # which may vary its images on every read
             source = held_in_memory(source)
         run = TrainingRun(model, source, method, seed, None if device is None else str(device))
         trained = run.run(folder, progress)
-        if folder:
-            write_accuracy_plot(folder)
-    return trained
+    return _presented(trained)
 
 
 def check(
@@ -253,11 +254,87 @@ def check(
         images: Labelled images show the accuracy, and why it is low if it is. Without any, the
             model is asked about noise.
     """
-    model, source = load_model(model), None
-    if images is not None:
-        with private_global_generators(seed=0):
-            source = open_images(images, labels, model.format, model.classes)
+    model = load_model(model)
+    source = None if images is None else _open(images, labels, model)
     return run_check(model, source, _engine(batch_size, device, compile))
+
+
+def compare(
+    models: Any,
+    images: Any,
+    labels: Any = None,
+    methods: Threats | Sequence[Method] | None = None,
+    budget: int = 1000,
+    seed: int = 0,
+    *,
+    target: Any = None,
+    confidence: float | None = None,
+    access: Access = "scores",
+    max_queries: int | None = None,
+    limit: int | None = None,
+    batch_size: int | None = None,
+    unit_size: int | None = None,
+    device: Any = None,
+    compile: bool = False,
+    out: str | Path | None = None,
+    progress: OnProgress | None = None,
+) -> Comparison:
+    """Run several methods on the same images. The other options are those of `attack`.
+
+    Args:
+        models: One model, a list of them, or a mapping from names to models.
+        methods: `Threats(...)`, for each threat with gradients, scores, labels and at random;
+            or a list of methods. Those that a model cannot support are skipped.
+        max_queries: For the whole comparison.
+    """
+    methods = Threats() if methods is None else methods
+    if isinstance(methods, Threats):
+        entries, given = methods.entries(), asdict(methods)
+    elif isinstance(methods, Sequence) and methods and all(isinstance(m, Method) for m in methods):
+        entries, given = [Entry(method) for method in methods], {}
+    else:
+        raise InputError(f"methods must be Threats(...) or a list of methods, not {methods!r}.")
+    settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
+    engine = _engine(batch_size, device, compile)
+    with run_folder(out, "comparison") as folder:
+        if isinstance(models, Mapping):
+            loaded = [
+                replace(load_model(m), name=name, from_spec=False) for name, m in models.items()
+            ]
+        else:
+            loaded = [
+                load_model(m) for m in (models if isinstance(models, list | tuple) else [models])
+            ]
+        subjects = [(model, _open(images, labels, model, limit)) for model in loaded]
+        given["target"] = target if isinstance(target, str | int) else None
+        comparison = CompareRun(subjects, entries, target, settings, engine, progress).run(
+            folder, given
+        )
+    return _presented(comparison)
+
+
+def write_report(run: str | Path) -> Path:
+    """Write a finished run folder's report.html again, and return its path."""
+    from evo_attack.report import page  # matplotlib is slow to import
+
+    return page.write_report(RunFolder(run))
+
+
+def _presented(result: Shown) -> Shown:
+    if result.folder:
+        write_report(result.folder)
+    return replace(result, plotter=_plot)
+
+
+def _plot(result: Any) -> "Figure":
+    from evo_attack.report.of_results import plot_of
+
+    return plot_of(result)
+
+
+def _open(images: Any, labels: Any, model: Model, limit: int | None = None) -> ImageSource:
+    with private_global_generators(seed=0):
+        return open_images(images, labels, model.format, model.classes, limit)
 
 
 def _engine(batch_size: int | None, device: Any, compile: bool) -> EngineSettings:

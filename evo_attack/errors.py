@@ -12,6 +12,10 @@ class InputError(EvoAttackError, ValueError):
     """A model, image, label or setting that cannot be used as given."""
 
 
+class Unsupported(InputError):
+    """A method needs more than the model tells. A comparison skips it."""
+
+
 class ModelError(EvoAttackError, RuntimeError):
     """The model failed while it was being asked."""
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from cppn import Population
 from evo_attack.methods.encodings import Encoding
+from evo_attack.showing import Showable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fooled:
+class Fooled(Showable):
     """Parallel (classes,) columns on the CPU.
 
     Attributes:

@@ -13,6 +13,7 @@ from deap.tools import Logbook
 from torch import Tensor
 
 from evo_attack.methods import Method
+from evo_attack.showing import Showable
 
 NONE = -1
 """In a column of classes: untargeted, or no valid answer."""
@@ -100,7 +101,7 @@ class TrainedPatch:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(Rows):
+class Result(Rows, Showable):
     """The rows of a whole run, with its images.
 
     Attributes:

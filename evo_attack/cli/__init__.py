@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError
 
 from evo_attack.cli.attack import attack_command
 from evo_attack.cli.check import check
+from evo_attack.cli.compare import compare, report
 from evo_attack.cli.demo import demo
 from evo_attack.cli.fool import fool, redraw
 from evo_attack.cli.replay import replay
@@ -27,7 +28,7 @@ app.command(demo)
 app.command(check)
 for _method in METHODS:
     app.command(attack_command(_method), name=_method.name)
-for _command in (fool, redraw, replay, train):
+for _command in (fool, redraw, compare, replay, train, report):
     app.command(_command)
 
 

@@ -6,25 +6,16 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter
-
 from evo_attack.cli import options
+from evo_attack.cli.gate import exit_code, parse_gate
 from evo_attack.cli.terminal import ExitCode, cost_rows, print_closing, print_table, progress_bar
 from evo_attack.methods import Method
+from evo_attack.methods.line_up import Entry
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.wording import share
 
 if TYPE_CHECKING:
     from evo_attack.results import Result
-
-Target = Annotated[
-    str | None,
-    Parameter(
-        group=options.SEARCH,
-        help="The class to reach, by number or name; `random`; or `all` for one search per wrong "
-        "class. By default any wrong class.",
-    ),
-]
 
 
 def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
@@ -34,14 +25,18 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         /,
         *,
         method: Method | None = None,
-        target: Target = None,
-        settings: Annotated[AttackSettings | None, options.flattened(options.SEARCH)] = None,
+        target: options.Target = None,
+        settings: options.AttackOptions = None,
         labels: options.Labels = None,
         limit: options.Limit = None,
         model_settings: options.ModelOptions = None,
         engine: options.EngineOptions = None,
+        fail_under: options.FailUnder = (),
         output: options.OutputOptions = None,
     ) -> ExitCode:
+        method = method or method_type()
+        family = Entry(method).family
+        gate = parse_gate(fail_under, [family])
         from evo_attack.api import attack
 
         output = output or options.Output()
@@ -51,7 +46,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
                 loaded,
                 images,
                 labels,
-                method or method_type(),
+                method,
                 target=target,
                 limit=limit,
                 out=output.folder(method_type.name),
@@ -64,7 +59,9 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
             print(json.dumps(summary | {"folder": str(result.folder)}, indent=2))
         else:
             print_result(f"{summary['threat']} against {loaded.name}", result)
-        return ExitCode.RUN_FAILED if summary["errors"] else ExitCode.DONE
+        return exit_code(
+            summary["errors"], gate, [summary | {"model": loaded.name, "family": family}]
+        )
 
     own_options: Any = Annotated[method_type | None, options.flattened(options.METHOD)]
     command.__annotations__["method"] = own_options

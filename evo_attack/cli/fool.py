@@ -25,8 +25,7 @@ class _EitherEncoding(Direct, CPPN):  # type: ignore[misc]  # their paper() meth
 
     def chosen(self, name: str, paper: bool) -> Encoding:
         kind = Direct if name == "direct" else CPPN
-        usual = asdict(_EitherEncoding())
-        changed = {key: value for key, value in asdict(self).items() if value != usual[key]}
+        changed = options.changed(self)
         for key in changed.keys() - {field.name for field in fields(kind)}:
             raise InputError(f"--{key.replace('_', '-')} does not apply to --encoding {name}.")
         return replace(kind.paper() if paper else kind(), **changed)

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from evo_attack.settings import EngineSettings, ModelSettings
+from evo_attack.settings import AttackSettings, EngineSettings, ModelSettings
 
 if TYPE_CHECKING:
     from evo_attack.models.model import Model
@@ -68,6 +68,25 @@ Limit = Annotated[int | None, Parameter(group=IMAGES, help="Take only the first 
 Json = Annotated[
     bool, Parameter(name="--json", negative=(), group=OUTPUT, help="Print the summary as JSON.")
 ]
+Target = Annotated[
+    str | None,
+    Parameter(
+        group=SEARCH,
+        help="The class to reach, by number or name; `random`; or `all` for one search per wrong "
+        "class. By default any wrong class.",
+    ),
+]
+FailUnder = Annotated[
+    tuple[str, ...],
+    Parameter(
+        group=OUTPUT,
+        negative=(),
+        show_default=False,
+        help="Exit with 3 if a robust accuracy is below this share, such as 0.3, or linf=0.3 for "
+        "one kind of threat.",
+    ),
+]
+AttackOptions = Annotated[AttackSettings | None, flattened(SEARCH)]
 ModelOptions = Annotated[ModelSettings | None, flattened(MODEL)]
 EngineOptions = Annotated[EngineSettings | None, flattened(ENGINE)]
 OutputOptions = Annotated[Output | None, flattened(OUTPUT)]
@@ -76,6 +95,10 @@ OutputOptions = Annotated[Output | None, flattened(OUTPUT)]
 def load(spec: str, settings: ModelSettings | None) -> "Model":
     from evo_attack.models.loading import load_model
 
-    usual = asdict(ModelSettings())
-    given = asdict(settings or ModelSettings())
-    return load_model(spec, **{key: value for key, value in given.items() if value != usual[key]})
+    return load_model(spec, **changed(settings))
+
+
+def changed(settings: Any) -> dict[str, Any]:
+    """The fields of a settings dataclass that differ from their defaults."""
+    usual = {} if settings is None else asdict(type(settings)())
+    return {name: value for name in usual if (value := getattr(settings, name)) != usual[name]}

@@ -22,6 +22,7 @@ class ExitCode(IntEnum):
     DONE = 0
     RUN_FAILED = 1
     BAD_INPUT = 2
+    BELOW_GATE = 3
     INTERRUPTED = 130
 
 

@@ -134,5 +134,6 @@ def held_in_memory(source: ImageSource) -> ImageSource:
     if len(source) * math.prod(source.shape) > _MOST_BYTES_HELD:
         return source
     held = ArraySource(source.images(0, len(source)), ImageFormat(source.shape), len(source), None)
-    held.names, held.labels, held.origin = source.names, source.labels, source.origin
+    for name in ("names", "labels", "origin", "labels_origin", "limit"):
+        setattr(held, name, getattr(source, name))
     return held

@@ -31,6 +31,7 @@ def open_images(
     if limit is not None:
         require_integer("limit", limit)
     own_labels, table = labels is None, None
+    labels_origin = str(labels) if isinstance(labels, str | Path | int) else None
     if isinstance(labels, str) and labels == PREDICTED:
         labels = None
     elif isinstance(labels, Path) or (isinstance(labels, str) and _is_table(Path(labels))):
@@ -60,6 +61,7 @@ def open_images(
     if indices is not None and len(indices) != total:
         raise InputError(f"There are {total} images, but {len(indices)} labels.")
     source.labels, source.origin = None if indices is None else indices[:limit], origin
+    source.labels_origin, source.limit = labels_origin, limit
     return source
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ class ImageSource(ABC):
     names: Sequence[str]
     labels: Tensor | None = None
     origin: str | None = None
+    labels_origin: str | None = None
+    limit: int | None = None
     in_memory = False
 
     def __len__(self) -> int:
@@ -39,6 +42,15 @@ class ImageSource(ABC):
         """As `read`, for images in any order."""
         images, labels = zip(*(self.read(index, index + 1) for index in indices), strict=True)
         return torch.cat(images), None if labels[0] is None else torch.cat(labels)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "source": self.origin,
+            "labels_source": self.labels_origin,
+            "limit": self.limit,
+            "count": len(self),
+            "shape": self.shape,
+        }
 
     def spread(self, most: int) -> list[int]:
         """Indices spread evenly through the images, which may be sorted by class."""
@@ -63,6 +75,9 @@ class Subset(ImageSource):
 
     def read(self, start: int, stop: int) -> tuple[Tensor, Tensor | None]:
         return self._source.take(self._chosen[start:stop])
+
+    def describe(self) -> dict[str, Any]:
+        return self._source.describe()
 
     def place_among_given(self, indices: Tensor) -> Tensor:
         return self._chosen.start + self._chosen.step * indices

@@ -94,7 +94,17 @@ def load_model(
         changes["layout"] = layout
     if wanted not in (None, loaded.shape):
         changes["format"] = ImageFormat(wanted, interpolation=loaded.format.interpolation)
+    if isinstance(model, str | Path):
+        changes["from_spec"] = True
+    if options:
+        changes["options"] = loaded.options | {
+            name: _plain(value) for name, value in options.items()
+        }
     return replace(loaded, **changes) if changes else loaded
+
+
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else np.asarray(value).tolist()
 
 
 def _changes(options: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class Model:
         network: The module or callable, which takes normalised images in `layout`.
         mean: With `std`, applied once pixels are in `input_range`: one value, or one per channel.
         batch_limits: The fewest and the most images that the network takes in one call.
+        options: What `load_model` was told beside the spec, so that a run can be repeated.
     """
 
     network: Callable[..., Any] = field(repr=False)
@@ -30,6 +31,8 @@ class Model:
     outputs: Outputs = "auto"
     output_key: str | None = None
     differentiable: bool = True
+    from_spec: bool = False
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
     batch_limits: tuple[int, int | None] = (1, None)
 
     @property
@@ -54,5 +57,7 @@ class Model:
             "std",
             "outputs",
             "output_key",
+            "from_spec",
+            "options",
         )
         return {name: getattr(self, name) for name in described} | {"named": self.classes.are_words}

@@ -67,6 +67,7 @@ class AttackRun:
             require_known(source.labels, len(model.class_names), "The labels")
             require_known(self.targets.per_image, len(model.class_names), "The targets")
         self.history = Logbook()
+        self.oracle: Oracle | None = None
         self.patch: TrainedPatch | None = None
         self.warning: str | None = None
         self.labelled = source.labels is not None
@@ -84,14 +85,7 @@ class AttackRun:
                 max_queries=settings.max_queries,
             )
             unit_size = settings.unit_size or default_unit_size(shape, oracle.device)
-            if self.model.remote:
-                classes = len(self.model.class_names) - 1 if self.targets.rule == "all" else 1
-                announce(
-                    self.model,
-                    settings.max_queries,
-                    len(self.source) * settings.budget * abs(classes),
-                    per_class=classes < 0,
-                )
+            self.oracle = oracle
             start = self.prepare(oracle)
             store = AttackStore(self.source, self.model.classes, folder)
             plan = Plan(self.method, start, settings, self.targets, unit_size, customise)
@@ -121,6 +115,15 @@ class AttackRun:
         if folder:
             folder.update(**self._description(oracle), summary=result.summary())
         return result
+
+    @property
+    def sent(self) -> int:
+        return self.oracle.sent if self.oracle else 0
+
+    def announce(self) -> None:
+        others = len(self.model.class_names) - 1 if self.targets.rule == "all" else 1
+        worst = len(self.source) * self.settings.budget * abs(others)
+        announce(self.model, self.settings.max_queries, worst, per_class=others < 0)
 
     def prepare(self, oracle: Oracle) -> StartSearch:
         """Do what comes before the first unit, and say how each unit is to be searched."""
@@ -174,11 +177,7 @@ class AttackRun:
     def _description(self, oracle: Oracle) -> dict[str, Any]:
         return {
             "model": oracle.describe_model(),
-            "images": {
-                "source": self.source.origin,
-                "count": len(self.source),
-                "shape": self.source.shape,
-                "labels": "given" if self.labelled else "predicted",
-            },
+            "images": self.source.describe()
+            | {"labels": "given" if self.labelled else "predicted"},
             "method": self.method.describe(),
         }

@@ -12,7 +12,7 @@ from evo_attack.blackbox.linf_labels import ShrinkingRadius
 from evo_attack.blackbox.patch import MovingPatch
 from evo_attack.blackbox.pixel_de import DifferentialEvolution, RandomPixels
 from evo_attack.blackbox.pixel_shrinking import ShrinkingPixels
-from evo_attack.errors import InputError
+from evo_attack.errors import Unsupported
 from evo_attack.evolve.pixel_swaps import FewPixels, OnePixel
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
@@ -35,14 +35,14 @@ def _search_for(method: Method, referee: Referee) -> StartSearch:
         case Linf(search="random") | L2(search="random") | Patch(search="random"):
             return BlindSearch
         case Linf() if referee.labels_only and referee.goal.targeted:
-            raise InputError(
+            raise Unsupported(
                 "A targeted Linf search needs scores, but the model gives only labels: no noise "
                 "leads towards a chosen class. Leave out the target, or use Pixel or Patch."
             )
         case Linf():
             return ShrinkingRadius if referee.coarse and not referee.goal.targeted else SignedNoise
         case L2() if referee.labels_only:
-            raise InputError(
+            raise Unsupported(
                 "L2 needs scores, but the model gives only labels. Linf can do without."
             )
         case L2():

@@ -8,10 +8,11 @@ from deap.tools import Logbook
 
 from evo_attack.methods import Training
 from evo_attack.models.model import Model
+from evo_attack.showing import Showable
 
 
 @dataclass(frozen=True, eq=False)
-class Trained:
+class Trained(Showable):
     """A trained model, and how it did on the held-out images.
 
     Attributes:

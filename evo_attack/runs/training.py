@@ -75,7 +75,7 @@ class TrainingRun:
         self.optimiser = torch.optim.AdamW(weights, weight_decay=method.weight_decay)
         if folder:
             folder.begin(
-                model=self.model.describe(),
+                model={"name": self.model.name, "mean": self.model.mean, "std": self.model.std},
                 images={"count": len(self.source), "fingerprint": images_fingerprint(self.source)},
                 method=asdict(method),
                 settings={"seed": self.seed},
@@ -229,7 +229,11 @@ class TrainingRun:
         )  # fmt: skip
         if folder:
             folder.update(
-                model=self.model.describe(), method=asdict(self.method), summary=trained.summary()
+                model=self.model.describe(),
+                images=self.source.describe(),
+                settings={"seed": self.seed},
+                method=asdict(self.method),
+                summary=trained.summary(),
             )
         return trained
 

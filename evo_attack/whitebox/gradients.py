@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from evo_attack.answers import Answers
-from evo_attack.errors import InputError, ModelError, is_out_of_memory
+from evo_attack.errors import ModelError, Unsupported, is_out_of_memory
 from evo_attack.evolve.referee import Measure, Referee, Render
 from evo_attack.evolve.search import Search
 from evo_attack.goals import Goal
@@ -18,9 +18,9 @@ Objective = Callable[[Tensor, slice], Tensor]
 """Maps the scores of a slice of the images to one value each, higher being nearer the goal."""
 
 
-def no_gradients(method: Method, reason: str) -> InputError:
+def no_gradients(method: Method, reason: str) -> Unsupported:
     twin = method.query_only_twin or ""
-    return InputError(
+    return Unsupported(
         f"{type(method).__name__} needs gradients, but {reason}. The query-only method for this "
         f"threat is {twin} (evo-attack {twin.lower()})."
     )

@@ -56,6 +56,7 @@ def test_the_demo(command):
     code, printed, _ = command("demo", "--out", "demo")
     assert code == 0 and "Fooled within" in printed
     assert len(list(Path("demo").rglob("adversarial/*.png"))) > 20
+    assert Path("demo/report.html").read_text().count("<h1>") == 4
 
 
 def test_help_comes_from_the_dataclass_and_imports_no_torch():

@@ -1,0 +1,115 @@
+"""The commands that compare methods, and that write a report."""
+
+import json
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from evo_attack.cli import options
+from evo_attack.cli.gate import exit_code, parse_gate
+from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
+from evo_attack.errors import InputError
+from evo_attack.methods.line_up import Threats
+from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.toml_file import read_toml
+from evo_attack.wording import share
+
+if TYPE_CHECKING:
+    from evo_attack.runs.comparison import Comparison
+
+
+def compare(
+    *models_and_images: Annotated[str, Parameter(name="MODEL... IMAGES", required=True)],
+    threats: Annotated[Threats | None, options.flattened(options.METHOD)] = None,
+    config: Annotated[Path | None, Parameter(group=options.METHOD)] = None,
+    target: options.Target = None,
+    settings: options.AttackOptions = None,
+    labels: options.Labels = None,
+    limit: options.Limit = None,
+    model_settings: options.ModelOptions = None,
+    engine: options.EngineOptions = None,
+    fail_under: options.FailUnder = (),
+    output: options.OutputOptions = None,
+) -> ExitCode:
+    """Run each threat with gradients, with scores and with labels alone, on the same images.
+
+    Args:
+        models_and_images: One or more models, and then the images.
+        config: A TOML file of the Method and Search options and fail_under. Options override it.
+    """
+    if len(models_and_images) < 2:
+        raise InputError("compare takes one or more models, and then the images.")
+    *specs, images = models_and_images
+    known = [field.name for kind in (Threats, AttackSettings) for field in fields(kind)]
+    chosen = read_toml(config, [*known, "target", "fail_under"]) if config else {}
+    chosen |= (
+        options.changed(threats)
+        | options.changed(settings)
+        | ({"target": target} if target else {})
+    )
+    line_up = Threats(
+        **{field.name: chosen.pop(field.name) for field in fields(Threats) if field.name in chosen}
+    )
+    gate = parse_gate([*_as_texts(chosen.pop("fail_under", [])), *fail_under], line_up.threats)
+    from evo_attack import api
+
+    output = output or options.Output()
+    with progress_bar("compare") as progress:
+        comparison = api.compare(
+            [options.load(spec, model_settings) for spec in specs], images, labels, line_up,
+            limit=limit, out=output.folder("compare"), progress=progress,
+            **chosen, **asdict(engine or EngineSettings()),
+        )  # fmt: skip
+    summary = comparison.summary()
+    if output.json:
+        print(json.dumps(summary | {"folder": str(comparison.folder)}, indent=2))
+    else:
+        print_comparison(comparison)
+    # A gate cannot be passed by a threat for which every method was skipped.
+    ran = {(case["model"], case["threat"]) for case in summary["worst_case"]}
+    untested = [
+        t for t in summary["trials"] if t["family"] in gate and (t["model"], t["threat"]) not in ran
+    ]
+    return exit_code(summary["errors"] + len(untested), gate, summary["worst_case"])
+
+
+def _as_texts(setting: Any) -> list[object]:
+    if isinstance(setting, dict):
+        return [f"{family}={least}" for family, least in setting.items()]
+    return setting if isinstance(setting, list) else [setting]
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    summary = comparison.summary()
+    for model in dict.fromkeys(case["model"] for case in summary["worst_case"]):
+        cases = [case for case in summary["worst_case"] if case["model"] == model]
+        rows = [
+            (
+                case["threat"],
+                *(
+                    "not run" if (n := case[f"fooled_with_{view}"]) is None else n
+                    for view in ("gradients", "queries", "labels")
+                ),
+                share(case["robust"], case["images"]),
+            )
+            for case in cases
+        ]
+        title = (
+            f"{model}: fooled, of {cases[0]['attacked']:,} images, within "
+            f"{summary['budget']:,} queries"
+        )
+        print_table(title, rows, ("Threat", "Gradients", "Queries", "Labels", "Robust to all"))
+    print_closing(summary["findings"], comparison.folder)
+
+
+def report(run: Path, /) -> None:
+    """Write a run folder's report.html again.
+
+    Args:
+        run: The folder of a finished attack, fooling run, training run or comparison.
+    """
+    from evo_attack import api
+
+    print_closing([], api.write_report(run))

@@ -1,0 +1,120 @@
+"""The report of an attack."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from evo_attack.data.pictures import open_picture
+from evo_attack.report import plots
+from evo_attack.report.commands import command
+from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
+from evo_attack.results import Status, wilson_interval
+from evo_attack.runs.folder import RunFolder
+from evo_attack.wording import share
+
+MOST_EXAMPLES, MOST_CLASSES = 12, 30
+Row = dict[str, str]
+
+
+def attack_chapter(folder: RunFolder) -> Chapter:
+    record, rows = folder.record(), folder.rows()
+    summary, name = record["summary"], record["model"]["name"]
+    within = f"within {summary['budget']:,} queries"
+    aim = "" if record["settings"]["target"] is None else " towards a chosen class"
+    searches = "pairs of image and target" if len(rows) > summary["images"] else "images"
+    verdict = [
+        f"{name} is right on {share(summary['correct'], summary['answered'])} clean images.",
+        f"Under {summary['threat']}{aim}, {share(summary['fooled'], summary['attacked'])} attacked "
+        f"{searches} were fooled {within}.",
+        f"{share(summary['robust'], summary['images'])} images were right and not fooled {within}. "
+        "A larger budget or another method may fool more.",
+    ]
+    if summary["fooled"]:
+        verdict[1] += f" A success took a median of {summary['median_queries_to_fool']:,.0f}."
+    statuses = Counter(row["status"] for row in rows)
+    figures = [
+        ("Fooled", share(summary["fooled"], summary["attacked"])),
+        ("95% interval", interval_text(summary["success_interval"])),
+        *((f"Status: {status}", f"{statuses[status]:,}") for status in Status),
+        ("Queries", f"{summary['queries']:,}"),
+        *((f"Overhead: {cause}", f"{count:,}") for cause, count in summary["overhead"].items()),
+    ]
+    curves = {summary["threat"]: curve(rows)}
+    charts = [
+        Picture.of_plot(
+            plots.success_against_queries(curves, summary["budget"]), "Success against queries"
+        )
+    ]
+    if summary.get("success_by_area"):
+        plot = plots.success_against_area(summary["success_by_area"])
+        plot.savefig(folder.file("success-by-area.png"), dpi=120)
+        charts = [Picture.of_plot(plot, "Success against the patch's area")]
+    attacked = [row for row in rows if is_attacked(row)]
+    fooled = [row for row in rows if row["adversarial"]]
+    sections = [
+        Section("Success", columns=("Measure", "Value"), rows=figures, plots=charts),
+        per_class(
+            [(row["label_name"], bool(row["adversarial"])) for row in attacked], "Results per class"
+        ),
+        Section(
+            "Gallery",
+            cards=[example(folder, row, f"Image {row['name']}") for row in fooled[:MOST_EXAMPLES]],
+        ),
+    ]
+    settings: dict[str, Any] = record["settings"]
+    repeat = command(
+        record["method"]["name"], [record["model"]], record["images"], record["method"], settings
+    )
+    return Chapter(f"Attack: {summary['threat']}", verdict, summary["notes"], sections, repeat)
+
+
+def is_attacked(row: Row) -> bool:
+    return row["correct"] == "1" and row["target"] != row["label"]
+
+
+def curve(rows: list[Row]) -> tuple[list[int], int]:
+    return [int(row["queries"]) for row in rows if row["adversarial"]], sum(map(is_attacked, rows))
+
+
+def per_class(outcomes: list[tuple[str, bool]], heading: str) -> Section:
+    """From each attacked image's class name, and whether it was fooled."""
+    attacked = Counter(name for name, _ in outcomes)
+    fooled = Counter(name for name, success in outcomes if success)
+    shown = sorted(
+        (name for name, _ in attacked.most_common(MOST_CLASSES)),
+        key=lambda n: -fooled[n] / attacked[n],
+    )
+    return Section(
+        heading,
+        f"The {MOST_CLASSES} commonest of {len(attacked):,} classes."
+        if len(attacked) > MOST_CLASSES
+        else "",
+        ("True class", "Fooled", "95% interval"),
+        [
+            (
+                n,
+                share(fooled[n], attacked[n]),
+                interval_text(wilson_interval(fooled[n], attacked[n])),
+            )
+            for n in shown
+        ],
+    )
+
+
+def example(folder: RunFolder, row: Row, heading: str) -> Card:
+    original, changed = (open_picture(folder.file(row[key])) for key in ("original", "adversarial"))
+    difference = np.asarray(changed, float) - np.asarray(original)
+    gain = 127 / max(np.abs(difference).max(), 1)
+    magnified = Image.fromarray(np.rint(128 + gain * difference).astype(np.uint8))
+    return Card(
+        f"{heading}, {int(row['queries']):,} queries",
+        [
+            Picture.of(original, f"{row['label_name']}, {float(row['clean_confidence']):.0%}"),
+            Picture.of(changed, f"{row['predicted_name']}, {float(row['confidence']):.0%}"),
+            Picture.of(
+                magnified, f"change \N{MULTIPLICATION SIGN}{gain:.0f}" if gain >= 1.5 else "change"
+            ),
+        ],
+    )

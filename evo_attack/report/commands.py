@@ -1,0 +1,35 @@
+"""The command that repeats a run, from its record."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def command(
+    verb: str,
+    models: Sequence[Mapping[str, Any]],
+    images: Mapping[str, Any] | None,
+    *settings: Mapping[str, Any],
+) -> str:
+    """MODEL and IMAGES stand for objects that were passed in Python."""
+    words = [
+        "evo-attack",
+        verb,
+        *(model["name"] if model["from_spec"] else "MODEL" for model in models),
+    ]
+    options: dict[str, Any] = {}
+    if images:
+        words.append(images["source"] or "IMAGES")
+        options |= {"labels": images["labels_source"], "limit": images["limit"]}
+    for part in (*settings, models[0]["options"]):
+        options |= part
+    for name, value in options.items():
+        option = f"--{name.replace('_', '-')}"
+        if name in ("threats", "pixels", "linf", "l2") and isinstance(value, list):
+            words += [f"{option}={item}" for item in value]
+        elif value is True:
+            words.append(option)
+        elif value is not None and value is not False and name != "name":
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            words.append(f"{option}={text}")
+    return shlex.join(words)

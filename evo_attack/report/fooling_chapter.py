@@ -1,0 +1,60 @@
+"""The report of a fooling run, and the pictures in its folder."""
+
+from evo_attack.data.pictures import open_picture
+from evo_attack.report import plots
+from evo_attack.report.commands import command
+from evo_attack.report.parts import Card, Chapter, Picture, Section
+from evo_attack.report.sheets import enlarged, save_sheet
+from evo_attack.runs.folder import RunFolder
+from evo_attack.wording import percent, share
+
+MOST_IMAGES = 60
+
+
+def fooling_chapter(folder: RunFolder) -> Chapter:
+    record, rows = folder.record(), folder.rows()
+    summary, name, encoding = record["summary"], record["model"]["name"], record["encoding"]
+    kind = "evolved noise" if encoding["name"] == "direct" else "CPPN patterns"
+    goal = (
+        f" with {100 * summary['confidence_goal']:g}% confidence"
+        if summary["confidence_goal"]
+        else ""
+    )
+    verdict = [
+        f"For {share(summary['fooled'], summary['classes'])} classes, {name} labels {kind} as "
+        f"that class{goal}.",
+        f"The median confidence is {percent(summary['median_confidence'])}, after "
+        f"{summary['queries']:,} queries.",
+    ]
+    heading = f"The best {MOST_IMAGES} images" if len(rows) > MOST_IMAGES else "The images"
+    if len(rows) > MOST_IMAGES:
+        rows = sorted(rows, key=lambda row: -float(row["confidence"]))[:MOST_IMAGES]
+    shown = [
+        (open_picture(folder.file(r["image"])), r["class_name"], percent(float(r["confidence"])))
+        for r in rows
+    ]
+    tiles = [(enlarged(picture, 160), caption) for picture, *caption in shown]
+    save_sheet(
+        folder.file("gallery.png"), f"{name} on {kind}", tiles, 5 if len(tiles) <= 30 else 10
+    )
+    plot = plots.confidence_against_generations(folder.rows("history.csv"))
+    plot.savefig(folder.file("confidence.png"), dpi=120)
+    sections = [
+        Section(
+            heading,
+            cards=[Card(label, [Picture.of(picture, sure, 160)]) for picture, label, sure in shown],
+        ),
+        Section(
+            "Confidence over the generations",
+            plots=[Picture.of_plot(plot, "Confidence against generations")],
+        ),
+    ]
+    repeat = command(
+        "fool",
+        [record["model"]],
+        None,
+        {"encoding": encoding["name"]},
+        encoding,
+        record["settings"],
+    )
+    return Chapter(f"Fooling images: {kind}", verdict, summary["notes"], sections, repeat)

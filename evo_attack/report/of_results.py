@@ -1,0 +1,35 @@
+"""The main figure of each kind of result."""
+
+from typing import Any
+
+from evo_attack.fooling_results import Fooled
+from evo_attack.report import plots
+from evo_attack.results import Result
+from evo_attack.runs.trained import Trained
+
+
+def plot_of(result: Any) -> plots.Plot:
+    if isinstance(result, Fooled):
+        return plots.confidence_against_generations(result.history)
+    if isinstance(result, Trained):
+        return plots.accuracy_against_epochs(result.history, result.best_epoch)
+    summary = result.summary()
+    if not isinstance(result, Result):
+        cases = summary["worst_case"]
+        several = len({case["model"] for case in cases}) > 1
+        return plots.success_against_bound(
+            [
+                c
+                | {
+                    "family": (c["model"], c["family"]),
+                    "threat": f"{c['threat']}\n{c['model'][-12:].replace('$', '')}",
+                }
+                for c in cases
+            ]
+            if several
+            else cases
+        )
+    if summary.get("success_by_area"):
+        return plots.success_against_area(summary["success_by_area"])
+    curve = result.queries[result.success].tolist(), summary["attacked"]
+    return plots.success_against_queries({summary["threat"]: curve}, summary["budget"])

@@ -1,0 +1,57 @@
+"""Any finished run folder as one HTML page that needs nothing else."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from evo_attack.errors import InputError, described
+from evo_attack.report.attack_chapter import attack_chapter
+from evo_attack.report.comparison_chapter import comparison_chapter
+from evo_attack.report.fooling_chapter import fooling_chapter
+from evo_attack.report.parts import Chapter
+from evo_attack.report.training_chapter import training_chapter
+from evo_attack.runs.folder import RunFolder
+
+_CHAPTERS = {
+    "attack": attack_chapter,
+    "comparison": comparison_chapter,
+    "fooling": fooling_chapter,
+    "training": training_chapter,
+}
+
+
+def write_report(folder: RunFolder) -> Path:
+    environment = Environment(
+        loader=PackageLoader("evo_attack", "report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    record, path = folder.record(), folder.file("report.html")
+    try:
+        page = environment.get_template("page.html").render(
+            chapters=_chapters(folder), record=record
+        )
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except InputError:
+        raise
+    except (OSError, KeyError, ValueError) as error:
+        raise InputError(
+            f"Cannot write the report of {folder.path} ({described(error)})"
+        ) from error
+    return path
+
+
+def _chapters(folder: RunFolder) -> list[Chapter]:
+    record = folder.record()
+    if "parts" in record:
+        return [
+            chapter
+            for part in record["parts"]
+            for chapter in _chapters(RunFolder(folder.file(part)))
+        ]
+    if "summary" not in record:
+        raise InputError(
+            f"The run in {folder.path} has not finished. Run its command again to go on."
+        )
+    return [_CHAPTERS[record["kind"]](folder)]

@@ -1,0 +1,131 @@
+"""Figures from plain numbers. They never touch pyplot, whose state is the user's."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from evo_attack.results import wilson_interval
+
+Lines = Sequence[Mapping[str, Any]]
+
+
+class Plot(Figure):
+    def _repr_png_(self) -> bytes:
+        return self.encoded("png")
+
+    def encoded(self, kind: str) -> bytes:
+        file = io.BytesIO()
+        self.savefig(file, format=kind, dpi=120)
+        return file.getvalue()
+
+
+def _start(across: str, up: str, title: str = "") -> tuple[Plot, Axes]:
+    plot = Plot(figsize=(5.4, 3.7), layout="constrained")
+    axes = plot.subplots()
+    axes.set(xlabel=across, ylabel=up)
+    axes.set_title(_literal(title), loc="left", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return plot, axes
+
+
+def _finish(plot: Plot, axes: Axes) -> Plot:
+    # Labels are passed on by hand, since a legend drops those that start with an underscore.
+    shown = [artist for artist in (*axes.lines, *axes.collections) if artist.get_gid()]
+    labels = [_literal(artist.get_gid() or "") for artist in shown]
+    plot.legend(shown, labels, frameon=False, fontsize=9, loc="outside lower center", ncols=2)
+    for artist in shown:
+        artist.set_gid("")
+    return plot
+
+
+def _literal(text: str) -> str:
+    """Users' text, short and never mathematics."""
+    return (text if len(text) <= 50 else f"...{text[-47:]}").replace("$", r"\$")
+
+
+def success_against_queries(
+    curves: Mapping[str, tuple[Sequence[int], int]], budget: int, title: str = ""
+) -> Plot:
+    """Each curve is the queries that its successes took, and the number of images attacked."""
+    plot, axes = _start("Queries per image", "Fooled (%)", title)
+    marks = np.unique(np.geomspace(1, max(budget, 2), 200).round())
+    for name, (costs, attacked) in curves.items():
+        fooled = np.searchsorted(np.sort(costs), marks, side="right")
+        axes.step(marks, 100 * fooled / max(attacked, 1), where="post", gid=name)
+    axes.set(xscale="log", ylim=(-2, 102))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    return _finish(plot, axes)
+
+
+def success_against_bound(cases: Lines, title: str = "") -> Plot:
+    """From the worst cases of one model, in order."""
+    plot, axes = _start("", "Fooled (%)", title)
+    sizes = {"gradients": 11, "queries": 7.5, "labels": 4}  # so that equal rates all show
+    for view, name in (
+        ("gradients", "with gradients"),
+        ("queries", "by queries"),
+        ("labels", "by labels alone"),
+    ):
+        counts = [(case[f"fooled_with_{view}"], case["attacked"]) for case in cases]
+        rates = [
+            np.nan if fooled is None else 100 * fooled / max(total, 1) for fooled, total in counts
+        ]
+        places, values, families = [], [], [case["family"] for case in cases]
+        for place, rate in enumerate(rates):
+            gap = place > 0 and families[place] != families[place - 1]  # no line between kinds
+            places += [np.nan] * gap + [place]
+            values += [np.nan] * gap + [rate]
+        axes.plot(places, values, marker="o", markersize=sizes[view], gid=name)
+    axes.set_xticks(
+        range(len(cases)), [case["threat"].replace(" ", "\n", 1) for case in cases], fontsize=9
+    )
+    axes.set(ylim=(-4, 104), xlim=(-0.5, len(cases) - 0.5))
+    return _finish(plot, axes)
+
+
+def success_against_area(curve: Lines) -> Plot:
+    plot, axes = _start("Area of the patch (% of the image)", "Fooled (%)")
+    areas = [100 * point["area"] for point in curve]
+    intervals = 100 * np.array(
+        [wilson_interval(point["fooled"], point["attacked"]) for point in curve]
+    )
+    rates = [100 * point["fooled"] / point["attacked"] for point in curve]
+    axes.plot(areas, rates, marker="o", gid=f"{curve[0]['attacked']} unseen images")
+    axes.fill_between(areas, intervals[:, 0], intervals[:, 1], alpha=0.2, gid="95% interval")
+    axes.set(xlim=(0, None), ylim=(-2, 102))
+    return _finish(plot, axes)
+
+
+def confidence_against_generations(history: Lines) -> Plot:
+    plot, axes = _start("Generation", "Confidence")
+    history = [history[at] for at in np.unique(np.linspace(0, len(history) - 1, 400).astype(int))]
+    generations = [int(line["generation"]) + 1 for line in history]
+    # The logit scale shows 99% apart from 99.99%, but has no place for 0 or 1.
+    least, median, most = (
+        np.clip([float(line[name]) for line in history], 1e-4, 1 - 1e-6)
+        for name in ("least", "median", "most")
+    )
+    axes.fill_between(generations, least, most, alpha=0.2, gid="worst to best class")
+    axes.plot(generations, median, gid="median class", marker="o" if len(history) == 1 else "")
+    axes.set_yscale("logit")
+    ticks = [1e-4, 0.01, 0.5, 0.99, 0.9999, 0.999999]
+    axes.set_yticks(ticks, [f"{100 * tick:g}%" for tick in ticks])
+    axes.minorticks_off()
+    return _finish(plot, axes)
+
+
+def accuracy_against_epochs(history: Lines, best_epoch: int) -> Plot:
+    plot, axes = _start("Epoch", "Held-out accuracy (%)")
+    epochs = [int(line["epoch"]) for line in history]
+    for name, label in (("clean", "clean"), ("fgsm", "under FGSM"), ("pgd", "under PGD")):
+        rates = [100 * float(line[f"{name}_accuracy"]) for line in history]
+        axes.plot(epochs, rates, marker="o", markersize=4, gid=label)
+    axes.axvline(best_epoch, color="grey", linestyle=":", gid="kept")
+    axes.set_ylim(-2, 102)
+    axes.locator_params(axis="x", integer=True)
+    return _finish(plot, axes)
