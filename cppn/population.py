@@ -79,6 +79,10 @@ class Population:
         arrays = (getattr(self, name).to(device, copy=True) for name in _ARRAYS)
         return Population(self.channels, *arrays)
 
+    def arrays(self) -> dict[str, Tensor]:
+        """`Population(channels, **arrays)` is the same population."""
+        return {name: getattr(self, name) for name in _ARRAYS}
+
     @property
     def device(self) -> torch.device:
         return self.weight.device

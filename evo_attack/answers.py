@@ -61,10 +61,14 @@ class Reading:
     Outputs count as probabilities (or as their logarithms) until one row cannot be.
     """
 
-    def __init__(self, declared: Outputs) -> None:
+    def __init__(self, declared: Outputs, so_far: str | None = None) -> None:
+        """`so_far` is the `kind` that earlier answers have shown."""
         self._declared = declared
-        self._may_be_probabilities = declared != "logits"
-        self._may_be_logarithms = declared != "probabilities"
+        self._may_be_probabilities = declared != "logits" and so_far in (None, "probabilities")
+        self._may_be_logarithms = declared != "probabilities" and so_far in (
+            None,
+            "log-probabilities",
+        )
 
     @property
     def kind(self) -> str:

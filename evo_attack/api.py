@@ -1,7 +1,8 @@
 """The public verbs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from contextlib import ExitStack
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -28,8 +29,10 @@ from evo_attack.runs.attack import AttackRun
 from evo_attack.runs.check import Checked, run_check
 from evo_attack.runs.compare import CompareRun
 from evo_attack.runs.comparison import Comparison
+from evo_attack.runs.executors import shared_workers
 from evo_attack.runs.folder import RunFolder, run_folder
 from evo_attack.runs.fooling import chosen_classes, run_fooling
+from evo_attack.runs.fooling_job import FoolingTask
 from evo_attack.runs.patch import PatchRun
 from evo_attack.runs.progress import OnProgress
 from evo_attack.runs.replay import Replayed, run_replay
@@ -83,6 +86,8 @@ def attack(
     unit_size: int | None = None,
     device: Any = None,
     compile: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
     out: str | Path | None = None,
     customise: Callable[[Toolbox], None] | None = None,
     progress: OnProgress | None = None,
@@ -108,7 +113,9 @@ def attack(
         unit_size: How many images are read and attacked together.
         device: By default CUDA, where there is one.
         compile: Run the model through `torch.compile`.
-        out: A new or empty folder for the results.
+        workers: Run the work units on so many local Dask processes.
+        scheduler: Run them on the Dask cluster at this address.
+        out: A folder for the results. The same call resumes a run that was interrupted in it.
         customise: Called with each unit's DEAP toolbox before it runs, to swap its operators.
         progress: Called after each generation.
     """
@@ -118,7 +125,7 @@ def attack(
     if not isinstance(method, Method):
         raise InputError(f"method must be a method such as Pixel(pixels=1), not {method!r}.")
     settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
-    engine = _engine(batch_size, device, compile)
+    engine = _engine(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "attack") as folder:
         model = load_model(model)
         source = _open(images, labels, model, limit)
@@ -146,6 +153,8 @@ def fool(
     batch_size: int | None = None,
     device: Any = None,
     compile: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
     out: str | Path | None = None,
     customise: Callable[[Toolbox], None] | None = None,
     progress: OnProgress | None = None,
@@ -163,21 +172,73 @@ def fool(
         generations: The most generations, the first random one included.
         classes: The classes to evolve, by number or name; by default all.
     """
+    limits = FoolingLimits(budget, generations, confidence, max_queries)
+    engine = _engine(batch_size, device, compile, workers, scheduler)
+    return _fool(model, shape, encoding, classes, limits, engine, {seed: out}, customise, progress)[
+        0
+    ]
+
+
+def fool_many(
+    model: Any,
+    shape: Sequence[int] | None = None,
+    encoding: Encoding | None = None,
+    *,
+    seeds: Sequence[int],
+    classes: Any = None,
+    out: str | Path | None = None,
+    customise: Callable[[Toolbox], None] | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> list[Fooled]:
+    """Independent `fool` runs, one per seed, side by side if there are workers.
+
+    It takes the options of `fool`. The runs share `max_queries` equally, and `out` gets a folder
+    for each.
+    """
+    if not seeds:
+        raise InputError("seeds is empty.")
+    limits = FoolingLimits(**{f.name: options.pop(f.name, None) for f in fields(FoolingLimits)})
+    device = options.pop("device", None)
+    engine = EngineSettings(device=None if device is None else str(device), **options)
+    with run_folder(out, "seeds") as folder:
+        paths = {seed: folder.path / f"seed-{seed}" if folder else None for seed in seeds}
+        if folder:
+            folder.begin(runs={"seeds": list(seeds)})
+            folder.update(parts=[f"seed-{seed}" for seed in paths])
+        results = _fool(model, shape, encoding, classes, limits, engine, paths, customise, progress)
+    if folder:
+        write_report(folder.path)
+    return results
+
+
+def _fool(
+    model: Any,
+    shape: Sequence[int] | None,
+    encoding: Encoding | None,
+    classes: Any,
+    limits: FoolingLimits,
+    engine: EngineSettings,
+    paths: Mapping[int, str | Path | None],
+    customise: Callable[[Toolbox], None] | None,
+    progress: OnProgress | None,
+) -> list[Fooled]:
     encoding = Direct() if encoding is None else encoding
     if not isinstance(encoding, Encoding):
         raise InputError(f"encoding must be Direct() or CPPN(), not {encoding!r}.")
-    require_integer("seed", seed, least=0)
-    limits = FoolingLimits(budget, generations, confidence, max_queries).with_defaults()
-    engine = _engine(batch_size, device, compile)
-    with run_folder(out, "fooling") as folder:
+    for seed in paths:
+        require_integer("seed", seed, least=0)
+    with ExitStack() as stack:
+        folders = {
+            seed: stack.enter_context(run_folder(path, "fooling")) for seed, path in paths.items()
+        }
         model = load_model(model, shape=shape)
         if model.shape is None:
             raise InputError("The model does not say its input size. Give shape, such as 3x32x32.")
         chosen = chosen_classes(classes, model)
-        fooled = run_fooling(
-            model, model.shape, encoding, chosen, limits, seed, engine, folder, customise, progress
-        )
-    return _presented(fooled)
+        task = FoolingTask(model.shape, encoding, chosen, limits.with_defaults(), engine, customise)
+        results = run_fooling(model, task, folders, progress)
+    return list(map(_presented, results))
 
 
 def replay(
@@ -276,6 +337,8 @@ def compare(
     unit_size: int | None = None,
     device: Any = None,
     compile: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
     out: str | Path | None = None,
     progress: OnProgress | None = None,
 ) -> Comparison:
@@ -295,12 +358,10 @@ def compare(
     else:
         raise InputError(f"methods must be Threats(...) or a list of methods, not {methods!r}.")
     settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
-    engine = _engine(batch_size, device, compile)
-    with run_folder(out, "comparison") as folder:
+    engine = _engine(batch_size, device, compile, workers, scheduler)
+    with run_folder(out, "comparison") as folder, shared_workers(engine) as engine:
         if isinstance(models, Mapping):
-            loaded = [
-                replace(load_model(m), name=name, from_spec=False) for name, m in models.items()
-            ]
+            loaded = [replace(load_model(m), name=name, spec=None) for name, m in models.items()]
         else:
             loaded = [
                 load_model(m) for m in (models if isinstance(models, list | tuple) else [models])
@@ -337,5 +398,5 @@ def _open(images: Any, labels: Any, model: Model, limit: int | None = None) -> I
         return open_images(images, labels, model.format, model.classes, limit)
 
 
-def _engine(batch_size: int | None, device: Any, compile: bool) -> EngineSettings:
-    return EngineSettings(batch_size, None if device is None else str(device), compile)
+def _engine(batch_size: int | None, device: Any, *others: Any) -> EngineSettings:
+    return EngineSettings(batch_size, None if device is None else str(device), *others)

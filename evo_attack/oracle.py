@@ -1,10 +1,8 @@
 """The only door from a search to the model: it counts, caps and batches every query."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from threading import Lock
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +10,10 @@ from torch import Tensor
 from evo_attack.answers import Answers, Reading
 from evo_attack.errors import InputError, ModelError, QueriesExhausted, is_out_of_memory
 from evo_attack.image_format import Shape
+from evo_attack.models.model import Model
 from evo_attack.models.session import Session
 from evo_attack.settings import Access, EngineSettings
+from evo_attack.tally import LOST, Tally
 
 Score = Callable[[Tensor], Tensor]
 Through = Callable[[Score, Tensor, int], Tensor]
@@ -27,9 +27,38 @@ def default_batch_size(shape: Shape, device: torch.device) -> int:
     return min(max(1 << (fitting.bit_length() - 1), fewest), most)
 
 
-def default_request_size(shape: Shape) -> int:
-    """Images per request to a server: about a megabyte as binary."""
-    return min(max(2**16 // (shape[1] * shape[2]), 1), 32)
+def batch_size_for(model: Model, shape: Shape, device: torch.device, engine: EngineSettings) -> int:
+    fewest, most = model.batch_limits
+    if model.remote:  # about a megabyte as binary
+        usual = min(max(2**16 // (shape[1] * shape[2]), 1), 32)
+    else:
+        usual = default_batch_size(shape, device if model.differentiable else torch.device("cpu"))
+    batch_size = engine.batch_size or max(usual, fewest)
+    if batch_size < fewest:
+        raise InputError(f"batch_size is {batch_size}; the model needs {fewest} a call.")
+    return min(batch_size, most or batch_size)
+
+
+class Recorder:
+    """Keeps what must outlive an interrupted oracle. This one keeps only the count, in memory.
+
+    Attributes:
+        sent: The images sent so far, by this oracle and by those that it succeeds.
+        pending: How many of their answers `replay` has yet to give.
+    """
+
+    sent = pending = 0
+
+    def count(self, sent: int) -> None:
+        """Called before the images go out."""
+        self.sent = sent
+
+    def replay(self, images: Tensor) -> Tensor | None:
+        """Earlier outputs for the first few of these images, if there are any."""
+        return None
+
+    def record(self, images: Tensor, outputs: Tensor) -> None:
+        """Keep the outputs for a later `replay`."""
 
 
 class Oracle:
@@ -50,28 +79,21 @@ class Oracle:
         *,
         access: Access = "scores",
         max_queries: int | None = None,
+        recorder: Recorder | None = None,
+        earlier: Tally | None = None,
     ) -> None:
         self._session, self.access, self._max_queries = session, access, max_queries
         self._may_leave_device = engine.device is None
         self.device, self.shape = session.device, shape
-        self._fewest, most = session.model.batch_limits
-        usual = default_batch_size(shape, self.device)
-        if session.has_backend:
-            usual = (
-                default_request_size(shape)
-                if session.model.remote
-                else default_batch_size(shape, session.network_device)
-            )
-        batch_size = engine.batch_size or max(usual, self._fewest)
-        self._resending = Lock()
-        self.batch_size = min(batch_size, most or batch_size)
-        if self.batch_size < self._fewest:
-            raise InputError(f"batch_size is {batch_size}; the model needs {self._fewest} a call.")
-        self.reading = Reading(session.model.outputs)
-        self.columns: int | None = None
-        self.sent = 0
-        self.overhead: Counter[str] = Counter()
-        self.varies = False
+        self._fewest, self._resending = session.model.batch_limits[0], Lock()
+        self._recorder, earlier = recorder or Recorder(), earlier or Tally()
+        self.batch_size = batch_size_for(session.model, shape, self.device, engine)
+        self.batch_size = min(self.batch_size, session.most_that_fit or self.batch_size)
+        self.reading = Reading(session.model.outputs, earlier.outputs)
+        self.columns, self.varies = earlier.columns, earlier.varies
+        self.sent = max(earlier.sent, self._recorder.sent)
+        self.overhead = Counter(earlier.overhead)
+        self.overhead[LOST] += self.sent - earlier.sent  # until `replay` brings them back
         self.open(0, 0)
 
     def open(self, searches: int, budget: int) -> None:
@@ -89,13 +111,9 @@ class Oracle:
         """The sum of `spent` over the whole run, known without waiting for the device."""
         return self.sent - self.overhead.total()
 
-    def describe_model(self) -> dict[str, Any]:
-        """The model for a run's record, with what its answers have shown."""
-        learned = {"outputs": self.reading.kind, "classes": self.classes} if self.columns else {}
-        return self._session.model.describe() | learned
-
-    def describe_engine(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size, "device": str(self.device)}
+    def tally(self) -> Tally:
+        kind = self.reading.kind if self.columns else None
+        return Tally(self.sent, dict(+self.overhead), kind, self.columns, self.varies)
 
     @property
     def rounding(self) -> float:
@@ -103,7 +121,11 @@ class Oracle:
 
     @property
     def left_in_run(self) -> int:
-        return 2**62 if self._max_queries is None else self._max_queries - self.sent
+        return (
+            2**62
+            if self._max_queries is None
+            else self._max_queries - self.sent + self._recorder.pending
+        )
 
     @property
     def chunk_size(self) -> int:
@@ -139,7 +161,7 @@ class Oracle:
         """The model's own numbers for uint8 images, each charged to the search in `rows`."""
         parts: list[Tensor] = []
         before = self.answered
-        done, batches = 0, 64 if self._session.has_backend else 1
+        done, batches = 0, 16 if self._session.has_backend else 1
         while done < len(images):
             try:
                 part = self._send(images[done : done + self.batch_size * batches], done, through)
@@ -157,13 +179,9 @@ class Oracle:
         self.reading.observe(outputs)
         return outputs
 
-    @contextmanager
-    def as_overhead(self, cause: str) -> Iterator[None]:
-        """Queries that belong to no search. They are charged to row 0, and have no budget."""
-        self.open(1, 2**62)
-        before = self.answered
-        yield
-        self.overhead[cause] += self.answered - before
+    def write_off(self, cause: str) -> None:
+        """Count all answers so far as overhead: they belong to no search."""
+        self.overhead[cause] += self.answered
 
     def _score(self, batch: Tensor) -> Tensor:
         count = len(batch)
@@ -180,9 +198,14 @@ class Oracle:
                 raise QueriesExhausted
             self.sent += count
             self.overhead[cause] += count
+            self._recorder.count(self.sent)
 
     def _send(self, batch: Tensor, start: int, through: Through | None) -> Tensor | None:
         """One call to the model. None if it failed in a way that has now been put right."""
+        if (replayed := self._recorder.replay(batch)) is not None:
+            self.overhead[LOST] -= len(replayed)
+            self.columns = replayed.shape[1]
+            return replayed
         count = len(batch)
         padding = self._padding(count)
         if count + padding > self.left_in_run:
@@ -190,6 +213,7 @@ class Oracle:
         if padding:
             self.overhead["padding"] += padding
         self.sent += count + padding
+        self._recorder.count(self.sent)
         try:
             outputs = through(self._score, batch, start) if through else self._score(batch)
         except (ModelError, torch.OutOfMemoryError) as error:
@@ -198,6 +222,7 @@ class Oracle:
         if self.columns not in (None, outputs.shape[1]):
             raise ModelError(f"The model gave {self.columns} scores, then {outputs.shape[1]}.")
         self.columns = outputs.shape[1]
+        self._recorder.record(batch, outputs)
         return outputs
 
     def _recover(self, error: Exception, count: int) -> None:
@@ -208,6 +233,7 @@ class Oracle:
         elif is_out_of_memory(error):
             cause = "out of memory" if min(count, self.batch_size) > self._fewest else None
             self.batch_size = max(self._fewest, min(count, self.batch_size) // 2)
+            self._session.most_that_fit = self.batch_size
         else:
             cause = self._session.fall_back(self._may_leave_device)
         if cause is None:

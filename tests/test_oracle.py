@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import evo_attack as ea
 from evo_attack.oracle import default_batch_size
@@ -54,3 +56,27 @@ def test_the_default_batch_follows_from_a_rule():
     cpu, gpu = torch.device("cpu"), torch.device("cuda")
     assert [default_batch_size((3, side, side), cpu) for side in (32, 224)] == [64, 4]
     assert [default_batch_size((3, side, side), gpu) for side in (32, 224)] == [16384, 256]
+
+
+@given(
+    method=st.sampled_from(
+        [ea.Pixel(2), ea.Pixel(1, "de", 9), ea.Linf(), ea.L2(), ea.Patch(2), ea.LBFGS()]
+    ),
+    budget=st.integers(1, 40),
+    most=st.integers(1, 150),
+    unit_size=st.integers(1, 6),
+    confidence=st.sampled_from([None, 0.9]),
+)
+def test_no_mix_of_limits_is_ever_overspent(method, budget, most, unit_size, confidence):
+    model = Linear()
+    result = ea.attack(
+        model,
+        random_images(5),
+        None,
+        method,
+        budget,
+        max_queries=most,
+        unit_size=unit_size,
+        confidence=confidence,
+    )
+    assert result.queries.max() <= budget and result.queries.sum() == model.received <= most

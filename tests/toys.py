@@ -67,4 +67,5 @@ def convolutional(channels=3, classes=4, seed=0):
 
 def same_results(first, second):
     columns = ("success", "queries", "adversarial", "predicted", "confidence")
-    return all(torch.equal(getattr(first, name), getattr(second, name)) for name in columns)
+    pairs = ((getattr(first, name), getattr(second, name)) for name in columns)
+    return all(torch.equal(one.nan_to_num(-1), other.nan_to_num(-1)) for one, other in pairs)

@@ -3,6 +3,8 @@
 Its modules import the engine, and with it torch, only once a command runs.
 """
 
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -33,7 +35,15 @@ for _command in (fool, redraw, compare, replay, train, report):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    sys.exit(_run(arguments))
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = _run(arguments)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    if code == ExitCode.INTERRUPTED:
+        sys.stderr.flush()
+        os._exit(code)  # all is saved, and a stalled request must not hold the exit up
+    sys.exit(code)
 
 
 def _run(arguments: Sequence[str] | None) -> int:
@@ -44,8 +54,8 @@ def _run(arguments: Sequence[str] | None) -> int:
     except CycloptsError:  # which has printed itself
         return ExitCode.BAD_INPUT
     except EvoAttackError as error:
-        complain("Error", str(error))
+        complain("Error", "\n".join([str(error), *getattr(error, "__notes__", [])[-1:]]))
         return ExitCode.RUN_FAILED if isinstance(error, ModelError) else ExitCode.BAD_INPUT
-    except KeyboardInterrupt:
-        complain("Interrupted", "The work units that had finished are in the run folder.")
+    except KeyboardInterrupt as error:
+        complain("Interrupted", getattr(error, "__notes__", ["There was nothing to save."])[-1])
         return ExitCode.INTERRUPTED

@@ -1,7 +1,6 @@
 """The command that tries a model out."""
 
 import json
-from dataclasses import asdict
 
 from evo_attack.cli import options
 from evo_attack.cli.terminal import ExitCode, output, plain, print_table, progress_bar
@@ -25,7 +24,7 @@ def check(
 
     with progress_bar("check"):
         loaded = options.load(model, model_settings)
-        found = api.check(loaded, images, labels, **asdict(engine or EngineSettings()))
+        found = api.check(loaded, images, labels, **(engine or EngineSettings()).in_process)
     if as_json:
         print(json.dumps(found.summary(), indent=2))
     else:

@@ -23,6 +23,7 @@ def demo(*, out: Path | None = None) -> None:
 
     with run_folder(Output(out).folder("demo"), "demo") as folder:
         assert folder is not None
+        folder.begin()
         folder.update(parts=["pixel", "direct", "cppn", "compare"])
         with progress_bar("pixel") as progress:
             result = api.attack(

@@ -41,6 +41,7 @@ def fool(
     classes: Annotated[str | None, Parameter(group=options.SEARCH)] = None,
     limits: Annotated[FoolingLimits | None, options.flattened(options.SEARCH)] = None,
     seed: Annotated[int, Parameter(group=options.SEARCH)] = 0,
+    runs: Annotated[int, Parameter(group=options.SEARCH)] = 1,
     transfer_to: Annotated[str | None, Parameter(group=options.OUTPUT)] = None,
     model_settings: options.ModelOptions = None,
     engine: options.EngineOptions = None,
@@ -53,6 +54,7 @@ def fool(
         paper: Start from the settings of Nguyen, Yosinski and Clune.
         classes: The classes to evolve, by number or name, with commas between. By default all.
         seed: Fixes the result on a given device.
+        runs: So many independent runs, with seeds counted up from `seed`.
         transfer_to: A second model, on which to try the finished images.
     """
     chosen = (operators or _EitherEncoding()).chosen(encoding, paper)
@@ -62,27 +64,33 @@ def fool(
     with progress_bar("fool") as progress:
         second = options.load(transfer_to, None) if transfer_to else None
         loaded = options.load(model, model_settings)
-        fooled = api.fool(
-            loaded,
-            None,
-            chosen,
-            seed=seed,
-            classes=None if classes is None else [name.strip() for name in classes.split(",")],
-            out=output.folder("fool"),
-            progress=progress,
-            **asdict(limits or FoolingLimits()),
-            **asdict(engine),
+        arguments = asdict(limits or FoolingLimits()) | asdict(engine)
+        arguments.update(out=output.folder("fool"), progress=progress)
+        arguments["classes"] = (
+            None if classes is None else [name.strip() for name in classes.split(",")]
         )
-        transfer = second and api.replay(fooled, second, **asdict(engine)).summary()
-    if output.json:
+        if runs == 1:
+            results = [api.fool(loaded, None, chosen, seed=seed, **arguments)]
+        else:
+            results = api.fool_many(
+                loaded, None, chosen, seeds=range(seed, seed + runs), **arguments
+            )
+        transfers = [
+            api.replay(fooled, second, **engine.in_process).summary() if second else None
+            for fooled in results
+        ]
+    summaries = []
+    for fooled, transfer in zip(results, transfers, strict=True):
         extra = {"folder": str(fooled.folder)} | ({"transfer": transfer} if transfer else {})
-        print(json.dumps(fooled.summary() | extra, indent=2))
-    else:
-        print_fooled(
-            f"{encoding} images for {loaded.name}",
-            fooled,
-            replay_rows(transfer) if transfer else [],
-        )
+        summaries.append(fooled.summary() | extra)
+        if not output.json:
+            print_fooled(
+                f"{encoding} images for {loaded.name}",
+                fooled,
+                replay_rows(transfer) if transfer else [],
+            )
+    if output.json:
+        print(json.dumps(summaries if runs > 1 else summaries[0], indent=2))
     return ExitCode.DONE
 
 

@@ -28,7 +28,8 @@ class Output:
     """Where results go.
 
     Attributes:
-        out: A new or empty folder for the results. By default a new one under runs/.
+        out: The folder for the results; by default a new one under runs/. An interrupted run in
+            it is resumed.
         json: Print the summary as JSON.
     """
 

@@ -1,7 +1,6 @@
 """The command that tries a run's images on another model."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,9 @@ def replay(
 
     with progress_bar("replay"):
         loaded = options.load(model, model_settings)
-        summary = api.replay(run, loaded, jpeg=jpeg, **asdict(engine or EngineSettings())).summary()
+        summary = api.replay(
+            run, loaded, jpeg=jpeg, **(engine or EngineSettings()).in_process
+        ).summary()
     if as_json:
         print(json.dumps(summary, indent=2))
     else:

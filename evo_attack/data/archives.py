@@ -12,6 +12,9 @@ from numpy.lib import format as npy
 
 from evo_attack.errors import InputError, listed
 
+MAX_UNPACKED_BYTES = 2**40
+MAX_BYTES_READ_WHOLE = 2**31
+"""For the labels, and for images stored in Fortran order."""
 _IMAGE_KEYS = ("images", "x", "data", "x_test", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "y_test", "arr_1")
 
@@ -29,7 +32,7 @@ def _reading(path: Path) -> Iterator[None]:
 class StoredArray:
     """One array of an archive. The member stays open, so reading in order unpacks it once."""
 
-    def __init__(self, path: Path, key: str) -> None:
+    def __init__(self, path: Path, key: str, whole: bool = False) -> None:
         self._path = path
         with zipfile.ZipFile(path) as archive:
             self._stream = archive.open(f"{key}.npy")
@@ -39,6 +42,9 @@ class StoredArray:
         if self.dtype.hasobject:
             raise InputError(f"{key!r} in {path} holds pickled objects, which are never loaded.")
         self._start = self._stream.tell()
+        limit = MAX_BYTES_READ_WHOLE if whole or self._by_column else MAX_UNPACKED_BYTES
+        if math.prod(self.shape) * self.dtype.itemsize > limit:
+            raise InputError(f"{key!r} in {path} unpacks to more than {limit >> 30} GB.")
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         with _reading(self._path):
@@ -69,5 +75,8 @@ def open_archive(path: Path, with_labels: bool) -> tuple[StoredArray, np.ndarray
                 f"{path} must hold `images`, and `labels` or nothing else. "
                 f"It holds: {listed(archive.files, 10) or 'nothing'}."
             )
-        labels = archive[label_key] if with_labels and label_key else None
+        labels = None
+        if with_labels and label_key:
+            StoredArray(path, label_key, whole=True)  # which checks its size
+            labels = archive[label_key]
         return StoredArray(path, image_key), labels

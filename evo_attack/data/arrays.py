@@ -1,14 +1,15 @@
 """Images that come as arrays: their scale follows from the dtype, their layout from the shape."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from evo_attack.data.pictures import fitted, to_picture
+from evo_attack.data.pictures import MAX_PIXELS, fitted, to_picture
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, listed
 from evo_attack.image_format import ImageFormat, Shape
@@ -16,6 +17,7 @@ from evo_attack.image_format import ImageFormat, Shape
 _ROUNDING_SLACK = 0.5 / 255
 _LAYOUTS = {2: ("HW",), 3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}
 _VALUES_PER_CHECK = 2**24
+MAX_IMAGES = 10**7
 _MOST_BYTES_HELD = 2**31
 
 
@@ -99,12 +101,17 @@ class ArraySource(ImageSource):
         self.in_memory = isinstance(array, Tensor | np.ndarray)
         self._layout = find_layout(tuple(array.shape), image_format, count)
         self.total, channels, height, width = _sizes(tuple(array.shape), self._layout)
+        self._stored_shape = (channels, height, width)
+        if self.total > MAX_IMAGES or height * width > MAX_PIXELS:
+            raise InputError(
+                f"An array of shape {tuple(array.shape)} is past the limit of {MAX_IMAGES:,} "
+                f"images of {MAX_PIXELS:,} pixels."
+            )
         self.shape: Shape = image_format.shape or (channels, height, width)
         self.names = [str(index) for index in range(self.total)[:limit]]
         if array.dtype not in (torch.uint8, np.uint8):
-            step = max(1, _VALUES_PER_CHECK // (channels * height * width))
-            for start in range(0, len(self), step):
-                self._levels(start, min(start + step, len(self)))
+            for _ in self._parts():  # each is checked as it is read
+                pass
 
     def images(self, start: int, stop: int) -> Tensor:
         images = self._levels(start, stop)
@@ -123,6 +130,18 @@ class ArraySource(ImageSource):
         return to_uint8(array[chosen]).contiguous(), None if self.labels is None else self.labels[
             chosen
         ]
+
+    def checksum(self) -> int:
+        total = 0
+        for part in self._parts():
+            total = zlib.crc32(part.contiguous().numpy().data, total)
+        return total
+
+    def _parts(self) -> Iterator[Tensor]:
+        step = max(1, _VALUES_PER_CHECK // math.prod(self._stored_shape))
+        return (
+            self._levels(start, min(start + step, len(self))) for start in range(0, len(self), step)
+        )
 
     def _levels(self, start: int, stop: int) -> Tensor:
         part = self._array[start:stop] if "N" in self._layout else self._array[:]

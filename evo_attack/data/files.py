@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -72,6 +73,12 @@ class FileSource(ImageSource):
 
         with _decoders() as pool:
             return torch.stack(list(pool.map(load, self.names[start:stop]))).contiguous()
+
+    def checksum(self) -> int:
+        total = 0
+        for name in self.names:
+            total = zlib.crc32((self._folder / name).read_bytes(), total)
+        return total
 
     def _survey(self, name: str) -> _Survey | str:
         try:

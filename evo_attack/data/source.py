@@ -1,5 +1,6 @@
 """What every origin of images offers to a run."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -51,6 +52,10 @@ class ImageSource(ABC):
             "count": len(self),
             "shape": self.shape,
         }
+
+    def checksum(self) -> int:
+        """Of the pixels. Here of a sample, since a dataset may be costly to read."""
+        return zlib.crc32(self.take(self.spread(16))[0].numpy().data)
 
     def spread(self, most: int) -> list[int]:
         """Indices spread evenly through the images, which may be sorted by class."""

@@ -15,6 +15,7 @@ from evo_attack.oracle import Oracle
 from evo_attack.settings import FoolingLimits
 
 Draw = Callable[[Any], Tensor]
+_FLAGS = ("generation", "running", "saw_invalid", "moved", "cut_off")
 
 
 class Curator:
@@ -71,6 +72,23 @@ class Curator:
         confidence = self.archive.fitness.exp()
         median, least, most = confidence.quantile(confidence.new_tensor([0.5, 0, 1])).tolist()
         return {"queries": self.oracle.answered, "median": median, "least": least, "most": most}
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """All but the genomes that a run needs to go on from the end of this generation."""
+        archive = self.archive
+        tensors = {"fitness": archive.fitness, "births": archive.births}
+        tensors |= {"predicted": self.predicted, "confirmed": self._confirmed}
+        return tensors, {name: getattr(self, name) for name in _FLAGS} | {
+            "offered": archive.offered
+        }
+
+    def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
+        self._open_archive()
+        self.archive.fitness, self.archive.births = tensors["fitness"], tensors["births"]
+        self.archive.offered = values["offered"]
+        self.predicted, self._confirmed = tensors["predicted"], tensors["confirmed"]
+        for name in _FLAGS:
+            setattr(self, name, values[name])
 
     def _is_over(self) -> bool:
         out_of_time = self.generation == self.limits.generations or self.affordable(1) == 0

@@ -26,6 +26,8 @@ def export(model: Model, path: Path) -> None:
         model.network, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},)
     )
     program.example_inputs = None  # which would be pickled
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # which names the user's files
     details = {
         "format": FORMAT,
         "image_format": asdict(model.format),

@@ -21,7 +21,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"This model needs {module} (the `{extra}` extra). Install it: pip install {module}"
+            f"This needs {module} (the `{extra}` extra). Install it: pip install {module}"
         ) from error
 
 

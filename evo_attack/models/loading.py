@@ -95,7 +95,7 @@ def load_model(
     if wanted not in (None, loaded.shape):
         changes["format"] = ImageFormat(wanted, interpolation=loaded.format.interpolation)
     if isinstance(model, str | Path):
-        changes["from_spec"] = True
+        changes["spec"] = str(model)
     if options:
         changes["options"] = loaded.options | {
             name: _plain(value) for name, value in options.items()

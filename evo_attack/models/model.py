@@ -1,5 +1,6 @@
 """A classifier together with its preprocessing and class names."""
 
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,8 @@ class Model:
         network: The module or callable, which takes normalised images in `layout`.
         mean: With `std`, applied once pixels are in `input_range`: one value, or one per channel.
         batch_limits: The fewest and the most images that the network takes in one call.
+        spec: As it was given, credentials and all. `name` is what may be shown.
+        token: Tells this object from all others, so that a worker loads it only once.
         options: What `load_model` was told beside the spec, so that a run can be repeated.
     """
 
@@ -31,7 +34,8 @@ class Model:
     outputs: Outputs = "auto"
     output_key: str | None = None
     differentiable: bool = True
-    from_spec: bool = False
+    spec: str | None = field(default=None, repr=False)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     batch_limits: tuple[int, int | None] = (1, None)
 
@@ -57,7 +61,9 @@ class Model:
             "std",
             "outputs",
             "output_key",
-            "from_spec",
             "options",
         )
-        return {name: getattr(self, name) for name in described} | {"named": self.classes.are_words}
+        return {name: getattr(self, name) for name in described} | {
+            "from_spec": self.spec is not None,
+            "named": self.classes.are_words,
+        }

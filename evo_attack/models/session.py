@@ -23,11 +23,13 @@ class Session:
     Attributes:
         device: Where the caller keeps its tensors, and where scores come back.
         rounding: The relative error to expect between two answers to the same image.
+        most_that_fit: The batch size to which a lack of memory has driven the run.
     """
 
     def __init__(self, model: Model, device: torch.device, loan: Loan, compile: bool) -> None:
         self.model, self.device = model, device
         self.layout = torch.contiguous_format
+        self.most_that_fit: int | None = None
         self.has_backend = isinstance(model.network, Backend)
         self.network_device = torch.device("cpu") if self.has_backend else device
         self.rounding = (

@@ -1,42 +1,50 @@
 """A whole attack: its images cut into work units, and their results gathered."""
 
 import time
-import warnings
+from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from deap.base import Toolbox
-from deap.tools import Logbook
 
 from evo_attack.classes import require_known
 from evo_attack.data.pictures import save_png
 from evo_attack.data.source import ImageSource
-from evo_attack.errors import EvoAttackWarning, InputError
-from evo_attack.evolve.referee import Referee
+from evo_attack.errors import InputError
 from evo_attack.image_format import Shape, check_size
 from evo_attack.methods import Method
 from evo_attack.models.model import Model
-from evo_attack.models.session import open_session
-from evo_attack.oracle import Oracle
+from evo_attack.oracle import Recorder, batch_size_for
 from evo_attack.randomness import derived_seed, private_global_generators
-from evo_attack.results import NONE, Result, Rows, TrainedPatch
+from evo_attack.results import Result, Rows, TrainedPatch
 from evo_attack.runs import notes
 from evo_attack.runs.attack_store import AttackStore
+from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for, warn
+from evo_attack.runs.fingerprints import checksum, images_identity, model_identity
 from evo_attack.runs.folder import RunFolder
+from evo_attack.runs.journal import Journal
 from evo_attack.runs.progress import OnProgress, Progress, announce
 from evo_attack.runs.searches import StartSearch, start_search
 from evo_attack.runs.targets import Targets
-from evo_attack.runs.unit import Plan, Unit
+from evo_attack.runs.unit import Plan
+from evo_attack.runs.unit_job import UnitOutcome, UnitTask, attack_unit
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.whitebox.gradients import no_gradients
 
 
-def default_unit_size(shape: Shape, device: torch.device) -> int:
-    """A search keeps some 200 bytes per pixel, so a unit takes 0.2 GB on a CPU and 2 on a GPU."""
+def searches_that_fit(shape: Shape, device: torch.device) -> int:
+    """A search keeps some 200 bytes per pixel, so these take 0.2 GB on a CPU and 2 on a GPU."""
     pixels, most = (2**20, 1024) if device.type == "cpu" else (2**23, 4096)
     return min(max(pixels // (shape[1] * shape[2]), 1), most)
+
+
+class _UnderWay(NamedTuple):
+    wait: Callable[[], UnitOutcome]
+    recorder: Recorder
+    max_queries: int | None
 
 
 class AttackRun:
@@ -66,45 +74,64 @@ class AttackRun:
         if model.class_names:
             require_known(source.labels, len(model.class_names), "The labels")
             require_known(self.targets.per_image, len(model.class_names), "The targets")
-        self.history = Logbook()
-        self.oracle: Oracle | None = None
         self.patch: TrainedPatch | None = None
-        self.warning: str | None = None
-        self.labelled = source.labels is not None
-        self.answered = self.correct = self.searched = self.fooled = 0
+        self.store = AttackStore(source, model.classes, None)
+        self._under_way: deque[_UnderWay] = deque()
+
+    @property
+    def sent(self) -> int:
+        return self.store.tally.sent + sum(unit.recorder.sent for unit in self._under_way)
+
+    def announce(self) -> None:
+        others = self.targets.per_image_searches(len(self.model.class_names))
+        worst = len(self.source) * self.settings.budget * abs(others)
+        announce(self.model, self.settings.max_queries, worst, per_class=others < 0)
 
     @torch.inference_mode(False)
     def run(self, folder: RunFolder | None, customise: Callable[[Toolbox], None] | None) -> Result:
-        began, settings, shape = time.perf_counter(), self.settings, self.source.shape
-        with open_session(self.model, self.engine.device, self.engine.compile) as session:
-            oracle = Oracle(
-                session,
-                shape,
-                self.engine,
-                access=settings.access,
-                max_queries=settings.max_queries,
+        began = time.perf_counter()
+        identity = (
+            {"model": model_identity(self.model), "images": images_identity(self.source)}
+            if folder
+            else {}
+        )
+        with open_executor(self.model, self.engine) as executor:
+            unit_size, group_size = self._sizes(executor.device)
+            decisive = asdict(self.settings) | {
+                "unit_size": unit_size,
+                "target": self.targets.describe(),
+            }
+            used = asdict(self.engine) | decisive | {"device": str(executor.device)}
+            used["batch_size"] = batch_size_for(
+                self.model, self.source.shape, executor.device, self.engine
             )
-            unit_size = settings.unit_size or default_unit_size(shape, oracle.device)
-            self.oracle = oracle
-            start = self.prepare(oracle)
-            store = AttackStore(self.source, self.model.classes, folder)
-            plan = Plan(self.method, start, settings, self.targets, unit_size, customise)
-            used = asdict(settings) | asdict(self.engine) | {"target": self.targets.describe()}
-            used.update(oracle.describe_engine(), unit_size=unit_size)
             if folder:
-                folder.begin()
-                folder.update(**self._description(oracle), settings=used)
-            for number in range(-(-len(self.source) // unit_size)):
-                self._run_unit(plan, oracle, number, store)
-        rows = Rows.joined(store.parts)
-        closing = notes.closing_notes(rows, oracle, self.model.outputs != "auto")
+                decisive["device"] = executor.device.type
+                if isinstance(decisive["target"], list):
+                    decisive["target"] = f"checksum {checksum(self.targets.per_image)}"
+                folder.begin(**identity, method=self.method.describe(), settings=decisive)
+                folder.update(**self._description(), settings=used)
+            start = self.prepare(executor, folder)
+            plan = Plan(
+                self.method,
+                start,
+                self.settings,
+                self.engine,
+                self.targets,
+                unit_size,
+                group_size,
+                customise,
+            )
+            self._run_units(plan, executor, folder)
+        store, rows = self.store, Rows.joined(self.store.parts)
+        closing = notes.closing_notes(rows, store.tally, self.model.outputs != "auto")
         result = Result.joined(
             [rows],
             method=self.method,
             settings=used,
-            overhead=dict(oracle.overhead),
-            notes=([self.warning] if self.warning else []) + closing,
-            history=self.history,
+            overhead=store.tally.overhead,
+            notes=([store.accuracy.warning] if store.accuracy.warning else []) + closing,
+            history=store.history,
             seconds=time.perf_counter() - began,
             folder=folder.path if folder else None,
             patch=self.patch,
@@ -113,71 +140,100 @@ class AttackRun:
         if folder and self.patch:
             save_png(self.patch.image, folder.file("patch.png"))
         if folder:
-            folder.update(**self._description(oracle), summary=result.summary())
+            folder.update(**self._description(), summary=result.summary())
         return result
 
-    @property
-    def sent(self) -> int:
-        return self.oracle.sent if self.oracle else 0
-
-    def announce(self) -> None:
-        others = len(self.model.class_names) - 1 if self.targets.rule == "all" else 1
-        worst = len(self.source) * self.settings.budget * abs(others)
-        announce(self.model, self.settings.max_queries, worst, per_class=others < 0)
-
-    def prepare(self, oracle: Oracle) -> StartSearch:
+    def prepare(self, executor: Executor, folder: RunFolder | None) -> StartSearch:
         """Do what comes before the first unit, and say how each unit is to be searched."""
+        self.store = AttackStore(self.source, self.model.classes, folder)
         return start_search
 
-    def _run_unit(self, plan: Plan, oracle: Oracle, number: int, store: AttackStore) -> None:
-        start = number * plan.unit_size
-        stop = min(start + plan.unit_size, len(self.source))
-        generator = torch.Generator(oracle.device)
-        generator.manual_seed(derived_seed(self.settings.seed, number))
-        reading = oracle.reading.kind
-        with private_global_generators(derived_seed(self.settings.seed, number, 1)):
-            unit = Unit(plan, oracle, start, *self.source.read(start, stop))
-            if self.source.labels is not None and number == 0 and oracle.columns:
-                require_known(self.source.labels, oracle.classes, "The labels")
-            self._watch_accuracy(unit)
-            for finished in unit.attack(generator, self._report):
-                if number and oracle.columns == 1 and oracle.reading.kind != reading:
-                    raise InputError(
-                        "The model's one output looked like a probability, and then left [0, 1]. "
-                        "Say that it is a logit: outputs='logits' or --outputs logits."
-                    )
-                store.add(finished)
-                if finished.failure:
-                    raise finished.failure
-                self.history += [{"unit": number, **line} for line in finished.history]
-                self.searched += len(finished.rows)
-                self.fooled += int(finished.rows.success.sum())
+    def _sizes(self, device: torch.device) -> tuple[int, int]:
+        """The images in a unit, and the searches that run together."""
+        fitting = searches_that_fit(self.source.shape, device)
+        if self.method.query_only_twin and device.type == "cpu":
+            fitting = min(fitting, 256)  # their units cannot be resumed part of the way
+        per_image = self.targets.per_image_searches(len(self.model.class_names) or 10)
+        unit_size = self.settings.unit_size or max(1, fitting // per_image)
+        return unit_size, max(unit_size, fitting)
 
-    def _watch_accuracy(self, unit: Unit) -> None:
-        if unit.given_labels is None or self.warning:
-            return
-        self.labelled = True
-        self.answered += int((unit.predicted != NONE).sum())
-        self.correct += int((unit.predicted == unit.given_labels).sum())
-        self.warning = notes.near_chance(self.correct, self.answered, unit.oracle.classes)
-        if self.warning:
-            warnings.warn(self.warning, EvoAttackWarning, stacklevel=5)
+    def _run_units(self, plan: Plan, executor: Executor, folder: RunFolder | None) -> None:
+        store, under_way = self.store, self._under_way
+        store.resume()
+        units = -(-len(self.source) // plan.unit_size)
+        if units < executor.slots:
+            warn(
+                f"{units} work unit(s) leave some of {executor.slots} workers idle. Lower "
+                "unit_size."
+            )
+        for number in range(store.units, units):
+            while len(under_way) >= executor.slots or (under_way and self._allowance(plan) is None):
+                self._collect()
+            start, stop = (
+                number * plan.unit_size,
+                min((number + 1) * plan.unit_size, len(self.source)),
+            )
+            with private_global_generators(derived_seed(self.settings.seed, number, 2)):
+                images, labels = self.source.read(start, stop)
+            allowance, known = self._allowance(plan, executor.slots), self.source.labels
+            if self.settings.max_queries is None:
+                allowance = None
+            highest = None if known is None else known.amax(0, keepdim=True)
+            task = UnitTask(
+                plan, number, images, labels, highest, allowance, store.tally, store.accuracy
+            )
+            recorder = recorder_for(folder, f"unit-{number}", not self.method.query_only_twin)
+            report = partial(self._report, plan) if self.progress else None
+            wait = executor.start(Job(attack_unit, task, recorder, report))
+            under_way.append(_UnderWay(wait, recorder, allowance))
+        while under_way:
+            self._collect()
 
-    def _report(self, referee: Referee) -> None:
-        if self.progress is None:
-            return
-        oracle = referee.oracle
-        total = len(self.source) * (oracle.classes - 1 if self.targets.rule == "all" else 1)
-        ahead = int(oracle.remaining(referee.active).sum()) / oracle.budget
-        done = self.searched + len(referee.fooled) - ahead
+    def _allowance(self, plan: Plan, slots: int = 2) -> int | None:
+        """The next unit's share of `max_queries`; None if it must wait for the others to finish.
+
+        Units run side by side only while each can have twice its worst case, retries being likely.
+        """
+        if self.settings.max_queries is None:
+            return 0
+        promised = sum(unit.max_queries or 0 for unit in self._under_way)
+        left = self.settings.max_queries - self.store.tally.sent - promised
+        classes = self.store.tally.columns or len(self.model.class_names) or left
+        ample = (
+            2
+            * plan.unit_size
+            * self.settings.budget
+            * self.targets.per_image_searches(max(classes, 2))
+        )
+        if slots > 1 and left >= ample:
+            return ample
+        return None if self._under_way else left
+
+    def _collect(self) -> None:
+        wait, recorder, _ = self._under_way[0]
+        outcome = wait()
+        failure = outcome.finished[-1].failure
+        if failure and isinstance(recorder, Journal):
+            recorder.flush()
+        self.store.add(outcome)
+        if failure:
+            raise failure
+        self._under_way.popleft()
+        if isinstance(recorder, Journal):
+            recorder.remove()
+
+    def _report(self, plan: Plan, share: float, fooled: int) -> None:
+        assert self.progress is not None
+        before = self.store.units * plan.unit_size
+        done = before + share * min(plan.unit_size, len(self.source) - before)
         self.progress(
-            Progress.of_search(done / total, oracle.sent, self.fooled + int(referee.fooled.sum()))
+            Progress.of_search(done / len(self.source), self.sent, self.store.fooled + fooled)
         )
 
-    def _description(self, oracle: Oracle) -> dict[str, Any]:
+    def _description(self) -> dict[str, Any]:
+        labelled = self.source.labels is not None or self.store.accuracy.answered > 0
         return {
-            "model": oracle.describe_model(),
-            "images": self.source.describe()
-            | {"labels": "given" if self.labelled else "predicted"},
+            "model": self.model.describe() | self.store.tally.about_model(),
+            "images": self.source.describe() | {"labels": "given" if labelled else "predicted"},
             "method": self.method.describe(),
         }

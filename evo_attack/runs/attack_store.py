@@ -1,36 +1,97 @@
 """Where an attack's finished units go: into memory, and into the run folder if there is one."""
 
-from dataclasses import replace
+import os
+from dataclasses import asdict, fields, replace
 from pathlib import PurePosixPath
 
 import torch
+from deap.tools import Logbook
 from torch import Tensor
 
 from evo_attack.classes import Classes
 from evo_attack.data.pictures import read_png, save_png
 from evo_attack.data.source import ImageSource
+from evo_attack.errors import InputError
 from evo_attack.results import NONE, Rows, Status
+from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.folder import RunFolder, file_stem
 from evo_attack.runs.unit import Finished
+from evo_attack.runs.unit_job import Accuracy, UnitOutcome
+from evo_attack.tally import Tally
+
+_PICTURES = ("original", "adversarial")
 
 
 class AttackStore:
     def __init__(self, source: ImageSource, classes: Classes, folder: RunFolder | None) -> None:
         self._source, self._classes, self._folder = source, classes, folder
         self.parts: list[Rows] = []
+        self.units = self.fooled = 0
+        self.tally, self.accuracy, self.history = Tally(), Accuracy(), Logbook()
         self._places: list[Tensor] = []
         self._images: list[Tensor] | None = [] if folder is None or source.in_memory else None
 
-    def add(self, finished: Finished) -> None:
-        given = self._source.place_among_given(finished.rows.index)
-        self.parts.append(replace(finished.rows, index=given))
-        self._places.append(finished.rows.index)
-        if self._images is not None:
-            self._images.append(finished.adversarial)
+    def resume(self) -> None:
+        """Take in the units that the folder has, and drop what a later one left unfinished."""
+        if self._folder is None:
+            return
+        table_bytes = 0
+        while saved := self._checkpoint().load():
+            tensors, values = saved
+            rows = Rows(
+                **tensors, status=list(map(Status, values["status"])), detail=values["detail"]
+            )
+            self._count(
+                rows, values["history"], Tally(**values["tally"]), Accuracy(**values["accuracy"])
+            )
+            table_bytes, self._images = values["table_bytes"], None
+        table = self._folder.file("results.csv")
+        if (table.stat().st_size if table.exists() else 0) < table_bytes:
+            raise InputError(f"{table} has been changed since its run was saved.")
+        if table.exists():
+            os.truncate(table, table_bytes)
+        kept = (
+            {row[key] for row in self._folder.rows() for key in _PICTURES} if table_bytes else set()
+        )
+        for path in (path for key in _PICTURES for path in self._folder.file(key).glob("*.png")):
+            if f"{path.parent.name}/{path.name}" not in kept:
+                path.unlink()
+
+    def add(self, outcome: UnitOutcome) -> None:
+        """A unit that failed goes into the table, but no checkpoint calls it done."""
+        for finished in outcome.finished:
+            if self._images is not None:
+                self._images.append(finished.adversarial)
+            if self._folder is not None:
+                # Pictures first: a row never names a file that is not there.
+                places = range(len(finished.rows))
+                self._folder.append_rows([self._save(self._folder, finished, at) for at in places])
+        if outcome.finished[-1].failure:
+            return
+        rows = Rows.joined([finished.rows for finished in outcome.finished])
+        history = [line for finished in outcome.finished for line in finished.history]
         if self._folder is not None:
-            # Pictures first: a row never names a file that is not there.
-            places = range(len(finished.rows))
-            self._folder.append_rows([self._save(self._folder, finished, at) for at in places])
+            columns = {column.name: getattr(rows, column.name) for column in fields(Rows)}
+            values = {name: columns.pop(name) for name in ("status", "detail")}
+            values |= {
+                "history": history,
+                "tally": asdict(outcome.tally),
+                "accuracy": asdict(outcome.accuracy),
+            }
+            values["table_bytes"] = self._folder.file("results.csv").stat().st_size
+            self._checkpoint().save(columns, values)
+        self._count(rows, history, outcome.tally, outcome.accuracy)
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._folder, f"unit-{self.units}")
+
+    def _count(self, rows: Rows, history: list[dict], tally: Tally, accuracy: Accuracy) -> None:
+        self.parts.append(replace(rows, index=self._source.place_among_given(rows.index)))
+        self._places.append(rows.index)
+        self.history += [{"unit": self.units, **line} for line in history]
+        self.tally = self.tally.then(tally)
+        self.accuracy = self.accuracy if self.accuracy.warning else accuracy
+        self.units, self.fooled = self.units + 1, self.fooled + int(rows.success.sum())
 
     def adversarial(self) -> Tensor:
         if self._images is not None:
@@ -44,8 +105,11 @@ class AttackStore:
         return images
 
     def _save(self, folder: RunFolder, finished: Finished, place: int) -> dict[str, object]:
-        rows = self.parts[-1]
-        index, target = int(rows.index[place]), int(rows.targets[place])
+        rows = finished.rows
+        index, target = (
+            int(self._source.place_among_given(rows.index[place])),
+            int(rows.targets[place]),
+        )
         name = self._source.names[int(finished.rows.index[place])]
         original = adversarial = ""
         if rows.status[place] == Status.FOOLED:

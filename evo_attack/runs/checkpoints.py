@@ -1,4 +1,4 @@
-"""A run's state on disk: tensors and JSON in one safetensors file, replaced atomically."""
+"""A run's state on disk: tensors and JSON in safetensors files, each replaced atomically."""
 
 import json
 import os
@@ -10,49 +10,50 @@ from safetensors.torch import save
 from torch import Tensor
 
 from evo_attack.errors import InputError
-from evo_attack.runs.folder import RunFolder
+from evo_attack.runs.folder import CHECKPOINTS, RunFolder
 
-FILE = "checkpoint.safetensors"
 INTERVAL = 25.0
 """Seconds."""
 
+State = tuple[dict[str, Tensor], dict[str, Any]]
+
 
 class Checkpoint:
-    def __init__(self, folder: RunFolder | None) -> None:
-        self._path = folder.file(FILE) if folder else None
+    """One file. Without a folder it does nothing."""
+
+    def __init__(self, folder: RunFolder | None, name: str = "state") -> None:
+        self.path = folder.file(f"{CHECKPOINTS}/{name}.safetensors") if folder else None
         self._saved_at = time.monotonic()
 
     @property
     def due(self) -> bool:
-        return self._path is not None and time.monotonic() - self._saved_at >= INTERVAL
+        return self.path is not None and time.monotonic() - self._saved_at >= INTERVAL
 
     def save(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
-        if self._path is None:
+        if self.path is None:
             return
-        copies = {
-            name: tensor.detach().to("cpu", copy=True).contiguous()
-            for name, tensor in tensors.items()
-        }
-        draft = self._path.with_suffix(".partial")
+        copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+        self.path.parent.mkdir(exist_ok=True)
+        draft = self.path.with_suffix(".partial")
         try:
             with draft.open("wb") as file:
                 file.write(save(copies, {"values": json.dumps(values)}))
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self._path)
+            draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
         self._saved_at = time.monotonic()
 
-    def load(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-        if self._path is None or not self._path.exists():
+    def load(self) -> State | None:
+        if self.path is None or not self.path.exists():
             return None
         try:
-            with safe_open(self._path, "pt") as file:
+            with safe_open(self.path, "pt") as file:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
                 return tensors, json.loads(file.metadata()["values"])
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"The checkpoint {self._path} is damaged: {error}") from error
+            raise InputError(f"The checkpoint {self.path} is damaged: {error}") from error
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

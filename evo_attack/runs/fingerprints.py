@@ -1,18 +1,49 @@
-"""Short digests that tell whether a run to be resumed still has the same inputs."""
+"""What tells whether a run to be resumed still has the same model and images."""
 
-import hashlib
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from evo_attack.data.source import ImageSource
+from evo_attack.models.backend import Backend
+from evo_attack.models.model import Model
 from evo_attack.randomness import private_global_generators
 
-_SAMPLED = 16
+
+def checksum(tensor: Tensor | None, start: int = 0) -> int:
+    if tensor is None or tensor.numel() == 0:
+        return start
+    return zlib.crc32(
+        tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, start
+    )
 
 
-def images_fingerprint(source: ImageSource) -> str:
-    """Of every name and label, and the pixels of a sample spread through the images."""
-    digest = hashlib.sha256(repr((source.shape, list(source.names))).encode())
-    if source.labels is not None:
-        digest.update(source.labels.numpy().tobytes())
+def images_identity(source: ImageSource) -> dict[str, Any]:
     with private_global_generators(seed=0):
-        digest.update(source.take(source.spread(_SAMPLED))[0].numpy().tobytes())
-    return digest.hexdigest()[:16]
+        return {
+            "count": len(source),
+            "shape": source.shape,
+            "names checksum": zlib.crc32(ascii(list(source.names)).encode()),
+            "labels checksum": checksum(source.labels),
+            "pixels checksum": source.checksum(),
+        }
+
+
+def model_identity(model: Model) -> dict[str, Any]:
+    """A function or a server is known by its name alone."""
+    identity = {key: value for key, value in model.describe().items() if key != "options"}
+    if isinstance(model.network, Backend):
+        return identity | {"checksum": model.network.fingerprint()}
+    weights = 0
+    for value in (
+        model.network.state_dict().values() if isinstance(model.network, nn.Module) else ()
+    ):
+        if (
+            isinstance(value, Tensor)
+            and value.layout == torch.strided
+            and not nn.parameter.is_lazy(value)
+        ):
+            weights = checksum(value.dequantize() if value.is_quantized else value, weights)
+    return identity | {"weights checksum": weights}

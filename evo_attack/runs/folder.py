@@ -4,6 +4,7 @@ import csv
 import json
 import platform
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -16,7 +17,11 @@ from filelock import FileLock, Timeout
 from evo_attack.errors import InputError, listed
 
 FORMAT = 1
+CHECKPOINTS = "checkpoint"
+ANSWERED = f"{CHECKPOINTS}/answered"
+"""Marks a run whose model has answered, so that its count of queries is worth keeping."""
 _LOCK = ".lock"
+RESUME_ADVICE = "To go on from here, run the same command with --out"
 _HARMLESS = {_LOCK, "run.json.partial", ".DS_Store", "Thumbs.db"}
 _LIBRARIES = ("evo-attack", "torch", "torchvision", "deap", "numpy", "pillow")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
@@ -120,16 +125,22 @@ def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]
                 folder._write_record(_first_record(kind))
             try:
                 yield folder
-            except BaseException:
+            except BaseException as error:
                 with suppress(OSError):
-                    if folder._contents() == {"run.json"}:
+                    saved = any(folder.file(CHECKPOINTS).glob("*.safetensors"))
+                    answered = folder.file(ANSWERED).exists() and not isinstance(error, InputError)
+                    if folder._contents() <= {"run.json", CHECKPOINTS} and not (saved or answered):
+                        shutil.rmtree(folder.file(CHECKPOINTS), ignore_errors=True)
                         (folder.path / "run.json").unlink()
                     elif folder.begun:
+                        error.add_note(f"{RESUME_ADVICE} {folder.path}")
                         folder.update(state="interrupted")
                 raise
             folder.update(state="finished")
     except OSError as error:
-        raise InputError(f"Cannot write the run folder {folder.path}: {error}") from error
+        failure = InputError(f"Cannot write the run folder {folder.path}: {error}")
+        failure.__notes__ = getattr(error, "__notes__", [])
+        raise failure from error
     finally:
         if not existed:
             with suppress(OSError):
@@ -145,9 +156,7 @@ def file_stem(name: str) -> str:
 def _locked(folder: RunFolder, kind: str) -> Iterator[None]:
     folder.path.mkdir(parents=True, exist_ok=True)
     contents = folder._contents()
-    if contents and (
-        "run.json" not in contents or folder.record().get("kind") != kind or kind != "training"
-    ):
+    if contents and ("run.json" not in contents or folder.record().get("kind") != kind):
         raise InputError(
             f"{folder.path} is not empty, and is never overwritten. Choose a new folder."
         )

@@ -1,36 +1,30 @@
-"""A whole fooling run, and its part of the run folder."""
+"""Whole fooling runs, one per seed, and their part of the run folder."""
 
-import time
-from collections.abc import Callable
-from dataclasses import asdict
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
-import torch
-from deap.base import Toolbox
-from deap.tools import Logbook
 from torch import Tensor
 
 import cppn
 from evo_attack.classes import require_known
 from evo_attack.data.labels import to_indices
 from evo_attack.data.pictures import save_png
-from evo_attack.errors import InputError, ModelError, QueriesExhausted
-from evo_attack.evolve.loop import evolve
-from evo_attack.evolve.referee import REPEATS, REPEATS_TO_FOOL
-from evo_attack.fooling.curator import Curator
-from evo_attack.fooling.direct import DirectSearch
+from evo_attack.errors import InputError
 from evo_attack.fooling.map_elites import MOST_CHILDREN
-from evo_attack.fooling.patterns import PatternSearch
 from evo_attack.fooling_results import Fooled
-from evo_attack.image_format import Shape
-from evo_attack.methods.encodings import Direct, Encoding
 from evo_attack.models.model import Model
-from evo_attack.models.session import open_session
-from evo_attack.oracle import Oracle
-from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.oracle import Recorder
+from evo_attack.runs.checkpoints import Checkpoint, State
+from evo_attack.runs.executors import Job, open_executor, recorder_for
+from evo_attack.runs.fingerprints import model_identity
 from evo_attack.runs.folder import RunFolder, file_stem
+from evo_attack.runs.fooling_job import FoolingTask, fool_once
+from evo_attack.runs.journal import Journal
 from evo_attack.runs.progress import OnProgress, Progress, announce
-from evo_attack.settings import EngineSettings, FoolingLimits
+from evo_attack.tally import Tally
 
 
 def chosen_classes(given: Any, model: Model) -> Tensor | None:
@@ -46,91 +40,61 @@ def chosen_classes(given: Any, model: Model) -> Tensor | None:
 
 def run_fooling(
     model: Model,
-    shape: Shape,
-    encoding: Encoding,
-    classes: Tensor | None,
-    limits: FoolingLimits,
-    seed: int,
-    engine: EngineSettings,
-    folder: RunFolder | None,
-    customise: Callable[[Toolbox], None] | None,
+    task: FoolingTask,
+    folders: Mapping[int, RunFolder | None],
     progress: OnProgress | None,
-) -> Fooled:
-    began = time.perf_counter()
-    with (
-        open_session(model, engine.device, engine.compile) as session,
-        private_global_generators(derived_seed(seed, 0, 1)),
-    ):
-        oracle = Oracle(session, shape, engine, max_queries=limits.max_queries)
-        if model.remote:
-            brood = encoding.children or MOST_CHILDREN
-            announce(
-                model, limits.max_queries, limits.budget or 2 * brood * (limits.generations or 0)
+) -> list[Fooled]:
+    """One run for each seed in `folders`. They share `max_queries` equally."""
+    limits, results = task.limits, list[Fooled]()
+    if model.remote:
+        worst = limits.budget or 2 * (task.encoding.children or MOST_CHILDREN) * (
+            limits.generations or 0
+        )
+        announce(model, limits.max_queries, worst * len(folders))
+    if limits.max_queries is not None:
+        limits = replace(limits, max_queries=limits.max_queries // len(folders))
+    identity = model_identity(model) if any(folders.values()) else {}
+    under_way: deque[
+        tuple[Callable[[], tuple[Fooled, Tally, State]], Recorder, RunFolder | None]
+    ] = deque()
+
+    def report(recorder: Recorder, share: float, finished: int) -> None:
+        assert progress is not None
+        progress(Progress.of_search((len(results) + share) / len(folders), recorder.sent, finished))
+
+    def collect() -> None:
+        wait, recorder, folder = under_way.popleft()
+        fooled, tally, state = wait()
+        if folder:
+            Checkpoint(folder).save(*state)
+            fooled = replace(fooled, folder=folder.path)
+            _save(fooled, model, folder)
+            folder.update(model=model.describe() | tally.about_model())
+        if isinstance(recorder, Journal):
+            recorder.remove()
+        results.append(fooled)
+
+    with open_executor(model, task.engine) as executor:
+        for seed, folder in folders.items():
+            if len(under_way) >= executor.slots:
+                collect()
+            if folder:
+                classes = None if task.classes is None else task.classes.tolist()
+                decisive = asdict(limits) | {
+                    "seed": seed,
+                    "classes": classes,
+                    "device": executor.device.type,
+                }
+                folder.begin(model=identity, encoding=task.encoding.describe(), settings=decisive)
+            own = replace(task, seed=seed, limits=limits, saved=Checkpoint(folder).load())
+            recorder = recorder_for(folder, "run")
+            job = Job(
+                fool_once, own, recorder, partial(report, recorder) if progress else None, folder
             )
-        used = asdict(limits) | asdict(engine) | {"seed": seed, "shape": list(shape)}
-        used.update(oracle.describe_engine())
-        used["classes"] = None if classes is None else classes.tolist()
-        curator = Curator(oracle, classes, limits)
-        generator = torch.Generator(oracle.device).manual_seed(derived_seed(seed, 0))
-        search = DirectSearch if isinstance(encoding, Direct) else PatternSearch
-        toolbox = search(encoding, curator, generator).toolbox
-        if customise:
-            customise(toolbox)
-        history = Logbook()
-        try:
-            evolve(
-                toolbox,
-                curator,
-                lambda _: progress(_progress(curator)) if progress else None,
-                history,
-            )
-        except QueriesExhausted:
-            curator.cut_off = True
-    if not history:
-        raise InputError("max_queries ran out before the first generation was answered.")
-    elites = curator.archive.genomes
-    if curator.archive.fitness.isinf().all():
-        raise ModelError("The model gave NaN or infinite scores for every image.")
-    fooled = Fooled(
-        classes=curator.classes.cpu(),
-        images=toolbox.render(elites).cpu(),
-        confidence=curator.archive.fitness.exp().float().cpu(),
-        predicted=curator.predicted.cpu(),
-        queries=oracle.answered,
-        overhead=dict(oracle.overhead),
-        history=history,
-        genomes=elites.to("cpu") if isinstance(elites, cppn.Population) else None,
-        encoding=encoding,
-        settings=used,
-        notes=_notes(curator),
-        seconds=time.perf_counter() - began,
-        folder=folder.path if folder else None,
-    )
-    if folder:
-        _save(fooled, model, folder)
-        folder.update(model=oracle.describe_model())
-    return fooled
-
-
-def _progress(curator: Curator) -> Progress:
-    limits, queries = curator.limits, curator.oracle.answered
-    finished = len(curator.classes) - len(curator.unfinished)
-    shares = [queries / curator.oracle.budget, finished / len(curator.classes)]
-    shares.append(curator.generation / limits.generations if limits.generations else 0)
-    return Progress.of_search(max(shares), queries, finished)
-
-
-def _notes(curator: Curator) -> list[str]:
-    notes = {
-        "Some images got NaN or infinite scores, and were discarded.": curator.saw_invalid,
-        "max_queries ran out before the images were confirmed.": curator.cut_off,
-        "The scores never moved, so the search was blind. The model may be constant, or its "
-        "answers rounded or reduced to a label.": not curator.moved,
-        "The model's answers to the same image vary, as if at random. Each confidence is what "
-        f"{REPEATS_TO_FOOL} of {REPEATS} repeats reached, or the lowest if the budget allowed "
-        "fewer.": curator.oracle.varies,
-    }
-    return [note for note, applies in notes.items() if applies]
+            under_way.append((executor.start(job), recorder, folder))
+        while under_way:
+            collect()
+    return results
 
 
 def _save(fooled: Fooled, model: Model, folder: RunFolder) -> None:

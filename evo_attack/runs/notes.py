@@ -3,9 +3,9 @@
 from collections import Counter
 
 from evo_attack.evolve.referee import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO_FOOL
-from evo_attack.oracle import Oracle
 from evo_attack.results import Rows
 from evo_attack.runs.unit import Detail
+from evo_attack.tally import Tally
 
 _FEWEST_TO_JUDGE_ACCURACY = 8
 _NO_EVIDENCE = "They count as errors, never as robust."
@@ -36,24 +36,24 @@ def near_chance(correct: int, answered: int, classes: int) -> str | None:
     )
 
 
-def closing_notes(rows: Rows, oracle: Oracle, outputs_declared: bool) -> list[str]:
+def closing_notes(rows: Rows, tally: Tally, outputs_declared: bool) -> list[str]:
     counts = Counter(rows.detail)
     notes = [
         note.format(count=f"{counts[detail]:,} search{'es' * (counts[detail] > 1)}")
         for detail, note in _BY_DETAIL.items()
         if counts[detail]
     ]
-    if oracle.varies:
+    if tally.varies:
         notes.append(
             f"The model's answers to the same image vary, as if at random. An image counted as "
             f"correct if {REPEATS_TO_BE_RIGHT} of {REPEATS} repeats were right, and as fooled if "
             f"{REPEATS_TO_FOOL} of {REPEATS} were fooled."
         )
-    if oracle.columns == 1 and oracle.reading.kind == "probabilities" and not outputs_declared:
+    if tally.columns == 1 and tally.outputs == "probabilities" and not outputs_declared:
         notes.append(
             "The model's one output stayed within [0, 1], so it was read as the probability of "
             "class 1. If it is a logit, set outputs to logits."
         )
-    if "GPU refused" in oracle.overhead:
+    if "GPU refused" in tally.overhead:
         notes.append("The model failed on the GPU, so it ran on the CPU.")
     return notes

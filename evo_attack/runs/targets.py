@@ -33,6 +33,9 @@ class Targets:
     def targeted(self) -> bool:
         return self.rule is not None or self.per_image is not None
 
+    def per_image_searches(self, classes: int) -> int:
+        return classes - 1 if self.rule == "all" else 1
+
     def describe(self) -> str | int | list[int] | None:
         if self.per_image is None:
             return self.rule

@@ -22,7 +22,7 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import Session, choose_device
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.runs.checkpoints import Checkpoint, prefixed, under
-from evo_attack.runs.fingerprints import images_fingerprint
+from evo_attack.runs.fingerprints import images_identity
 from evo_attack.runs.folder import RunFolder
 from evo_attack.runs.progress import OnProgress, Progress
 from evo_attack.runs.trained import Trained
@@ -76,7 +76,7 @@ class TrainingRun:
         if folder:
             folder.begin(
                 model={"name": self.model.name, "mean": self.model.mean, "std": self.model.std},
-                images={"count": len(self.source), "fingerprint": images_fingerprint(self.source)},
+                images=images_identity(self.source),
                 method=asdict(method),
                 settings={"seed": self.seed},
             )

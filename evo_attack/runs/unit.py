@@ -21,7 +21,7 @@ from evo_attack.oracle import Oracle
 from evo_attack.results import NONE, Rows, Status
 from evo_attack.runs.searches import StartSearch
 from evo_attack.runs.targets import Targets
-from evo_attack.settings import AttackSettings
+from evo_attack.settings import AttackSettings, EngineSettings
 
 
 class Detail(StrEnum):
@@ -47,14 +47,16 @@ class Plan:
     method: Method
     start_search: StartSearch
     settings: AttackSettings
+    engine: EngineSettings
     targets: Targets
     unit_size: int
+    group_size: int
     customise: Callable[[Toolbox], None] | None = None
 
 
 @dataclass(frozen=True)
 class Finished:
-    """Up to `unit_size` searches, with their uint8 images on the CPU."""
+    """Up to `group_size` searches, with their uint8 images on the CPU."""
 
     rows: Rows
     originals: Tensor
@@ -85,13 +87,13 @@ class Unit:
         return self.predicted if self.given_labels is None else self.given_labels
 
     def attack(self, generator: Generator, report: Callable[[Referee], None]) -> Iterator[Finished]:
-        """`target="all"` makes many searches of each image; they run `unit_size` at a time."""
+        """`target="all"` makes many searches of each image; they run `group_size` at a time."""
         images, targets = self.plan.targets.searches(
             self.start, self.labels, self.oracle.classes, generator
         )
         first_of_image = images != images.roll(1)
         first_of_image[0] = True
-        for part in torch.arange(len(images), device=images.device).split(self.plan.unit_size):
+        for part in torch.arange(len(images), device=images.device).split(self.plan.group_size):
             yield _Searches(self, images[part], targets[part], first_of_image[part]).run(
                 generator, report
             )

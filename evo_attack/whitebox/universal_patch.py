@@ -60,15 +60,24 @@ def train_patch(
     images: Tensor,
     goal: Goal,
     generator: Generator,
+    state: dict[str, Tensor],
     on_step: Callable[[int], None],
 ) -> Tensor:
-    """A (C, side, side) patch on the 8-bit grid, from uint8 images with a goal each."""
+    """A (C, side, side) patch on the 8-bit grid, from uint8 images with a goal each.
+
+    `state` is kept up to date for `on_step` to save. If it comes filled, training goes on from it.
+    """
     channels, height, width = oracle.shape
     side = math.ceil(2 * math.sqrt(method.area * height * width / math.pi))
     patch = (0.4 + 0.2 * uniform(generator, channels, side, side)).requires_grad_()
     optimiser = torch.optim.Adam([patch], LEARNING_RATE)
     least, most = (method.area * multiple for multiple in TRAINING_AREAS)
-    for step in range(method.steps):
+    if state:
+        patch.data = state["patch"].to(patch.device)
+        generator.set_state(state["generator"])
+        moments = {name: state[name] for name in ("step", "exp_avg", "exp_avg_sq")}
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": {0: moments}})
+    for step in range(int(state.get("step", 0)), method.steps):
         chosen = integers(generator, len(images), method.images_per_step)
         areas = least + (most - least) * uniform(generator, len(chosen))
         with torch.enable_grad():
@@ -81,6 +90,7 @@ def train_patch(
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / method.steps)
         optimiser.step()
         patch.data.clamp_(0, 1)
+        state.update(optimiser.state[patch], patch=patch, generator=generator.get_state())
         on_step(step)
     return (patch.detach() * 255).round() / 255
 

@@ -1,3 +1,5 @@
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -122,3 +124,16 @@ def test_a_dataset_is_read_a_unit_at_a_time():
     result = ea.attack(model, Lazy(), budget=1, unit_size=2)
     assert queries_at_read == {0: 0, 1: 0, 2: 2, 3: 2, 4: 4}
     assert result.labels.tolist() == [0, 1, 2, 3, 0]
+
+
+@pytest.mark.parametrize("shape", [(10**8, 28, 28), (10**7, 3, 999, 999), (1, 3, 10**5, 10**5)])
+def test_an_archive_past_the_limits_is_refused_unread(tmp_path, shape):
+    with (
+        zipfile.ZipFile(tmp_path / "big.npz", "w") as archive,
+        archive.open("images.npy", "w") as file,
+    ):
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "|u1", "fortran_order": False, "shape": shape}
+        )
+    with pytest.raises(ea.InputError, match="limit|unpacks to"):
+        ea.load_images(tmp_path / "big.npz")

@@ -1,0 +1,112 @@
+"""The answers that an unfinished piece of work has paid for.
+
+A seed fixes every search, so replaying its answers brings it back to where it was, whatever state
+it keeps. That holds for a user's own operators too.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from evo_attack.errors import InputError, ModelError
+from evo_attack.oracle import Recorder
+from evo_attack.runs.checkpoints import Checkpoint
+from evo_attack.runs.folder import ANSWERED, CHECKPOINTS, RunFolder
+
+MOST_BYTES_UNSAVED = 2**28
+
+
+class Journal(Recorder):
+    """Segments of answers, each named for its place in the stream, and a count of images sent."""
+
+    def __init__(self, folder: RunFolder, key: str, answers: bool) -> None:
+        self._folder, self._key, self._keeps_answers = folder, key, answers
+        self._counter = folder.new_file(f"{CHECKPOINTS}/{key}-sent")
+        self.sent = (
+            int.from_bytes(self._counter.read_bytes(), "little") if self._counter.exists() else 0
+        )
+        self._counter.touch()
+        self._unsaved: list[tuple[Tensor, Tensor]] = []
+        self._unsaved_bytes, self._marked = 0, False
+        self.start_at(0)
+
+    def start_at(self, place: int) -> None:
+        """Replay from the answer after the first `place`, which a snapshot already covers."""
+        self._place, self._next = place, self._segment(place)
+        self._loaded: dict[str, Tensor] | None = None
+        self.pending = 0
+        while saved := self._segment(place + self.pending).load():
+            self.pending += len(saved[0]["sums"])
+
+    def count(self, sent: int) -> None:
+        self.sent = sent
+        with self._counter.open("r+b") as file:
+            file.write(sent.to_bytes(8, "little"))
+
+    def replay(self, images: Tensor) -> Tensor | None:
+        if not self.pending:
+            return None
+        if self._loaded is None or len(self._loaded["sums"]) == 0:
+            self._loaded = (self._segment(self._place).load() or ({}, {}))[0]
+        count = min(len(images), len(self._loaded["sums"]))
+        if not torch.equal(self._loaded["sums"][:count], _sums(images[:count]).cpu()):
+            # The search has taken another path, as after an upgrade. The rest is of no use to it.
+            self.pending = 0
+            self._remove_segments()
+            return None
+        outputs = self._loaded["outputs"][:count].to(images.device)
+        self._loaded = {name: values[count:] for name, values in self._loaded.items()}
+        self._place, self.pending = self._place + count, self.pending - count
+        self._next = self._segment(self._place)
+        return outputs
+
+    def record(self, images: Tensor, outputs: Tensor) -> None:
+        if not self._marked:
+            self._marked = True
+            self._folder.file(ANSWERED).touch()
+        if not self._keeps_answers:
+            return
+        self._unsaved.append((_sums(images), outputs))
+        self._unsaved_bytes += outputs.nbytes
+        if self._next.due or self._unsaved_bytes > MOST_BYTES_UNSAVED:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unsaved:
+            sums, outputs = (torch.cat(parts) for parts in zip(*self._unsaved, strict=True))
+            self._next.save({"sums": sums, "outputs": outputs}, {})
+            self._unsaved, self._unsaved_bytes, self._place = [], 0, self._place + len(sums)
+            self._next = self._segment(self._place)
+
+    def forget(self, place: int) -> None:
+        """The first `place` answers, all that there are, have been saved in another form."""
+        self._unsaved, self._unsaved_bytes = [], 0
+        self._remove_segments()
+        self.start_at(place)
+
+    def remove(self) -> None:
+        self.forget(0)
+        self._counter.unlink()
+
+    @contextmanager
+    def saved_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # Bad input will be put right, which makes it another run.
+            if isinstance(error, ModelError) or not isinstance(error, InputError | OSError):
+                self.flush()
+            raise
+
+    def _segment(self, place: int) -> Checkpoint:
+        return Checkpoint(self._folder, f"{self._key}-answers-{place}")
+
+    def _remove_segments(self) -> None:
+        for path in self._counter.parent.glob(f"{self._key}-answers-*"):
+            path.unlink()
+
+
+def _sums(images: Tensor) -> Tensor:
+    return images.flatten(1).sum(1, dtype=torch.int32)

@@ -1,0 +1,76 @@
+import logging
+import os
+import signal
+from itertools import pairwise
+
+import pytest
+import torch
+from distributed import Client, LocalCluster
+
+import evo_attack as ea
+from evo_attack.tally import LOST
+from tests.servers.fake import FakeServer
+from tests.toys import SHAPE, Linear, random_images, same_results
+
+IMAGES = random_images(20)
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, processes=True, host="127.0.0.1", dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, silence_logs=logging.CRITICAL,
+    ) as cluster:  # fmt: skip
+        yield cluster.scheduler_address
+
+
+def attack(model, **options):
+    return ea.attack(model, IMAGES, None, ea.Pixel(2), 40, unit_size=3, **options)
+
+
+def test_workers_give_the_results_of_one_process(scheduler, tmp_path):
+    assert same_results(attack(Linear(), scheduler=scheduler, out=tmp_path), attack(Linear()))
+    alone = [ea.fool(Linear(), SHAPE, budget=99, seed=seed).images for seed in range(3)]
+    spread = ea.fool_many(Linear(), SHAPE, seeds=range(3), budget=99, scheduler=scheduler)
+    assert all(torch.equal(run.images, images) for run, images in zip(spread, alone, strict=True))
+
+
+def test_each_worker_loads_the_model_once(scheduler, tmp_path):
+    log = tmp_path / "loads"
+    (tmp_path / "net.py").write_text(
+        "import os\nfrom tests.toys import Linear\nprint(os.getpid(), "
+        f"file=open({str(log)!r}, 'a'), flush=True)"
+    )
+    attack(f"{tmp_path}/net.py:Linear", scheduler=scheduler)
+    loads = log.read_text().split()
+    assert len(loads) == len(set(loads)) == 3
+
+
+@pytest.mark.parametrize("most", [100, 10_000])
+def test_the_rate_and_max_queries_hold_across_workers(scheduler, most):
+    with FakeServer() as server:
+        result = attack(ea.load_model(server.url(), rate=60), scheduler=scheduler, max_queries=most)
+    assert same_results(result, attack(Linear(), max_queries=most)) and server.received <= most
+    times = sorted(request[0] for request in server.requests)
+    assert all(later - earlier > 0.15 for earlier, later in pairwise(times[::25]))
+
+
+def test_a_killed_worker_changes_nothing(scheduler, tmp_path):
+    network, marker = Linear(), tmp_path / "killed"
+
+    def dies_once(x):
+        if network.received > 30 and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return network(x)
+
+    result = attack(dies_once, scheduler=scheduler)
+    assert same_results(result, attack(Linear())) and result.overhead[LOST] > 0
+    with Client(scheduler, set_as_default=False) as client:
+        client.wait_for_workers(2)
+
+
+def test_the_command_starts_its_own_workers(command):
+    arguments = ("fool", "demo:mnist", "--budget", 60, "--runs", 2, "--workers", 2, "--out", "run")
+    code, printed, _ = command(*arguments)
+    assert code == 0 and "seed-1" in printed and os.path.exists("run/report.html")  # noqa: PTH110
