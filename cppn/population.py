@@ -52,6 +52,9 @@ class Population:
             len(ACTIVATIONS), (count, len(slots)), generator=generator, device=device
         )
         draws = torch.rand(count, len(links), generator=generator, device=device)
+        # From a tenth of the full range to all of it: small weights draw soft shapes and colours,
+        # and large ones fine stripes.
+        spread = 0.1 ** torch.rand(count, 1, generator=generator, device=device)
         used = links < inputs * channels
         return cls(
             channels,
@@ -59,7 +62,7 @@ class Population:
             rank=slots.repeat(count, 1),
             source=(links % inputs).where(used, UNUSED).repeat(count, 1),
             target=(inputs + links // inputs).where(used, 0).repeat(count, 1),
-            weight=(2 * draws - 1) * MAX_WEIGHT,
+            weight=(2 * draws - 1) * spread * MAX_WEIGHT,
         )
 
     def __len__(self) -> int:

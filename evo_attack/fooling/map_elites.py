@@ -41,7 +41,9 @@ class MapElites(ABC):
     def generate(self) -> Any:
         curator = self.curator
         if curator.generation == 0:
-            return self.toolbox.initialise(curator.affordable(self.encoding.children or 16))
+            return self.toolbox.initialise(
+                curator.affordable(self.encoding.children or 4 * self.fewest_children)
+            )
         if self.encoding.parents == "uniform":
             cells = torch.arange(len(curator.classes), device=self.generator.device)
         else:
