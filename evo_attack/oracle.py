@@ -48,6 +48,7 @@ class Recorder:
     """
 
     sent = pending = 0
+    first: tuple[Tensor, Tensor] | None = None
 
     def count(self, sent: int) -> None:
         """Called before the images go out."""
@@ -58,7 +59,9 @@ class Recorder:
         return None
 
     def record(self, images: Tensor, outputs: Tensor) -> None:
-        """Keep the outputs for a later `replay`."""
+        """Told of every fresh answer. The first is kept, to recognise the model by."""
+        if self.first is None:
+            self.first = images[:1].to("cpu", copy=True), outputs[:1].to("cpu", copy=True)
 
 
 class Oracle:
@@ -69,6 +72,7 @@ class Oracle:
         sent: All the images that the model has received.
         overhead: Those of them that gave no search an answer, by cause.
         varies: Whether the model has given different answers to one image.
+        graded: Whether it has shown more than a label for any clean image.
     """
 
     def __init__(
@@ -91,6 +95,7 @@ class Oracle:
         self.batch_size = min(self.batch_size, session.most_that_fit or self.batch_size)
         self.reading = Reading(session.model.outputs, earlier.outputs)
         self.columns, self.varies = earlier.columns, earlier.varies
+        self.graded = earlier.graded
         self.sent = max(earlier.sent, self._recorder.sent)
         self.overhead = Counter(earlier.overhead)
         self.overhead[LOST] += self.sent - earlier.sent  # until `replay` brings them back
@@ -113,7 +118,7 @@ class Oracle:
 
     def tally(self) -> Tally:
         kind = self.reading.kind if self.columns else None
-        return Tally(self.sent, dict(+self.overhead), kind, self.columns, self.varies)
+        return Tally(self.sent, dict(+self.overhead), kind, self.columns, self.varies, self.graded)
 
     @property
     def rounding(self) -> float:

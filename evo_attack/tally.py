@@ -16,6 +16,7 @@ class Tally:
     outputs: str | None = None
     columns: int | None = None
     varies: bool = False
+    graded: bool = False
 
     @property
     def answered(self) -> int:
@@ -31,6 +32,7 @@ class Tally:
             later.outputs or self.outputs,
             later.columns or self.columns,
             self.varies or later.varies,
+            self.graded or later.graded,
         )
 
     def about_model(self) -> dict[str, Any]:

@@ -61,14 +61,11 @@ class Referee:
         self._predicted = torch.zeros_like(goal.classes)
         self._margin_kind = oracle.reading.kind
         self.active = active[self._can_go_on(active)]
-        shown = (
-            (self.clean.scores[active] > ABSENT + 1).sum(1)
-            if self.clean.normalised
-            else active * 0 + 2
-        )
         # Rounded scores may show no second class, and then give a search nothing to climb.
-        self.coarse = bool((shown == 1).sum() > len(active) / 4)
-        self.labels_only = bool((shown == 1).all() & (self.clean.confidence[active] == 1).all())
+        lone = ((self.clean.scores > ABSENT + 1).sum(1) == 1) & self.clean.normalised
+        self.coarse = bool(lone[active].sum() > len(active) / 4)
+        oracle.graded |= bool((self.clean.valid & ~(lone & (self.clean.confidence == 1))).any())
+        self.labels_only = not oracle.graded
 
     @property
     def stale(self) -> bool:

@@ -31,6 +31,7 @@ from evo_attack.runs.searches import StartSearch, start_search
 from evo_attack.runs.targets import Targets
 from evo_attack.runs.unit import Plan
 from evo_attack.runs.unit_job import UnitOutcome, UnitTask, attack_unit
+from evo_attack.runs.witness import check_same_model
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.whitebox.gradients import no_gradients
 
@@ -160,6 +161,9 @@ class AttackRun:
     def _run_units(self, plan: Plan, executor: Executor, folder: RunFolder | None) -> None:
         store, under_way = self.store, self._under_way
         store.resume()
+        most = self.settings.max_queries
+        checks = check_same_model(executor, folder, most and most - store.tally.sent)
+        store.tally = store.tally.then(checks)
         units = -(-len(self.source) // plan.unit_size)
         if units < executor.slots:
             warn(

@@ -77,12 +77,13 @@ class _SharedCount(Recorder):
 def _on_worker(recipe: _Recipe, work: Callable[[Bench, Any], Any], task: Any, counter: str) -> Any:
     """Known errors come back as values, so that Dask does not log them with a traceback."""
     heard: list[str] = []
+    recorder = _SharedCount(counter)
     try:
         with _Host.lock, torch.no_grad():
-            bench = Bench(_Host.session_for(recipe), _SharedCount(counter), heard.append)
-            return work(bench, task), heard
+            bench = Bench(_Host.session_for(recipe), recorder, heard.append)
+            return work(bench, task), heard, recorder.first
     except EvoAttackError as error:
-        return error, heard
+        return error, heard, recorder.first
 
 
 def _device_type(bench: Bench, _: None) -> str:
@@ -126,11 +127,13 @@ class OnDask(Executor):
             self.take_counts()
             self._running.pop(future)[1].delete()
             try:
-                result, heard = future.result()
+                result, heard, first = future.result()
             except (distributed.KilledWorker, distributed.CancelledError) as error:
                 raise ModelError(
                     f"The workers did not finish their job ({described(error)})."
                 ) from None
+            if first:
+                job.recorder.record(*first)
             for message in heard:
                 warn(message)
             if isinstance(result, EvoAttackError):

@@ -32,7 +32,7 @@ def images_identity(source: ImageSource) -> dict[str, Any]:
 
 
 def model_identity(model: Model) -> dict[str, Any]:
-    """A function or a server is known by its name alone."""
+    """For a function or a server this is little more than a name; see `witness`."""
     identity = {key: value for key, value in model.describe().items() if key != "options"}
     if isinstance(model.network, Backend):
         return identity | {"checksum": model.network.fingerprint()}

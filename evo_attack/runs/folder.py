@@ -18,8 +18,7 @@ from evo_attack.errors import InputError, listed
 
 FORMAT = 1
 CHECKPOINTS = "checkpoint"
-ANSWERED = f"{CHECKPOINTS}/answered"
-"""Marks a run whose model has answered, so that its count of queries is worth keeping."""
+WITNESS = "witness"
 _LOCK = ".lock"
 RESUME_ADVICE = "To go on from here, run the same command with --out"
 _HARMLESS = {_LOCK, "run.json.partial", ".DS_Store", "Thumbs.db"}
@@ -121,15 +120,16 @@ def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]
     existed = folder.path.exists()
     try:
         with _locked(folder, kind):
-            if not folder._contents():
+            if not (resumed := bool(folder._contents())):
                 folder._write_record(_first_record(kind))
             try:
                 yield folder
             except BaseException as error:
                 with suppress(OSError):
-                    saved = any(folder.file(CHECKPOINTS).glob("*.safetensors"))
-                    answered = folder.file(ANSWERED).exists() and not isinstance(error, InputError)
-                    if folder._contents() <= {"run.json", CHECKPOINTS} and not (saved or answered):
+                    saved = {path.stem for path in folder.file(CHECKPOINTS).glob("*.safetensors")}
+                    if isinstance(error, InputError) and not resumed:
+                        saved.discard(WITNESS)  # put right, it will be another run
+                    if folder._contents() <= {"run.json", CHECKPOINTS} and not saved:
                         shutil.rmtree(folder.file(CHECKPOINTS), ignore_errors=True)
                         (folder.path / "run.json").unlink()
                     elif folder.begun:

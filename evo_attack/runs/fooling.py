@@ -24,6 +24,7 @@ from evo_attack.runs.folder import RunFolder, file_stem
 from evo_attack.runs.fooling_job import FoolingTask, fool_once
 from evo_attack.runs.journal import Journal
 from evo_attack.runs.progress import OnProgress, Progress, announce
+from evo_attack.runs.witness import check_same_model
 from evo_attack.tally import Tally
 
 
@@ -54,6 +55,7 @@ def run_fooling(
     if limits.max_queries is not None:
         limits = replace(limits, max_queries=limits.max_queries // len(folders))
     identity = model_identity(model) if any(folders.values()) else {}
+    checks: dict[int, Tally] = {}
     under_way: deque[
         tuple[Callable[[], tuple[Fooled, Tally, State]], Recorder, RunFolder | None]
     ] = deque()
@@ -65,6 +67,7 @@ def run_fooling(
     def collect() -> None:
         wait, recorder, folder = under_way.popleft()
         fooled, tally, state = wait()
+        fooled = replace(fooled, overhead=tally.then(checks[fooled.settings["seed"]]).overhead)
         if folder:
             Checkpoint(folder).save(*state)
             fooled = replace(fooled, folder=folder.path)
@@ -86,8 +89,15 @@ def run_fooling(
                     "device": executor.device.type,
                 }
                 folder.begin(model=identity, encoding=task.encoding.describe(), settings=decisive)
-            own = replace(task, seed=seed, limits=limits, saved=Checkpoint(folder).load())
-            recorder = recorder_for(folder, "run")
+            recorder, saved, most = (
+                recorder_for(folder, "run"),
+                Checkpoint(folder).load(),
+                limits.max_queries,
+            )
+            sent = max(recorder.sent, saved[1]["tally"]["sent"] if saved else 0)
+            checks[seed] = check_same_model(executor, folder, most and most - sent)
+            left = replace(limits, max_queries=most and most - checks[seed].sent)
+            own = replace(task, seed=seed, limits=left, saved=saved)
             job = Job(
                 fool_once, own, recorder, partial(report, recorder) if progress else None, folder
             )

@@ -13,7 +13,7 @@ from torch import Tensor
 from evo_attack.errors import InputError, ModelError
 from evo_attack.oracle import Recorder
 from evo_attack.runs.checkpoints import Checkpoint
-from evo_attack.runs.folder import ANSWERED, CHECKPOINTS, RunFolder
+from evo_attack.runs.folder import CHECKPOINTS, WITNESS, RunFolder
 
 MOST_BYTES_UNSAVED = 2**28
 
@@ -29,7 +29,7 @@ class Journal(Recorder):
         )
         self._counter.touch()
         self._unsaved: list[tuple[Tensor, Tensor]] = []
-        self._unsaved_bytes, self._marked = 0, False
+        self._unsaved_bytes = 0
         self.start_at(0)
 
     def start_at(self, place: int) -> None:
@@ -63,9 +63,11 @@ class Journal(Recorder):
         return outputs
 
     def record(self, images: Tensor, outputs: Tensor) -> None:
-        if not self._marked:
-            self._marked = True
-            self._folder.file(ANSWERED).touch()
+        if self.first is None:
+            super().record(images, outputs)
+            witness = Checkpoint(self._folder, WITNESS)
+            if witness.load() is None:
+                witness.save({"image": images[:1], "outputs": outputs[:1]}, {})
         if not self._keeps_answers:
             return
         self._unsaved.append((_sums(images), outputs))

@@ -22,7 +22,7 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import Session, choose_device
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.runs.checkpoints import Checkpoint, prefixed, under
-from evo_attack.runs.fingerprints import images_identity
+from evo_attack.runs.fingerprints import images_identity, model_identity
 from evo_attack.runs.folder import RunFolder
 from evo_attack.runs.progress import OnProgress, Progress
 from evo_attack.runs.trained import Trained
@@ -49,6 +49,8 @@ class TrainingRun:
             )
         self.source, self.method, self.seed = source, method, seed
         self.device = choose_device(device, network)
+        # A module built in Python may start from other random weights each time.
+        self.identity = model_identity(model) if model.spec else model.describe()
         self.network = copy.deepcopy(network)
         self.model = replace(
             model, network=self.network, format=replace(model.format, shape=source.shape)
@@ -75,7 +77,7 @@ class TrainingRun:
         self.optimiser = torch.optim.AdamW(weights, weight_decay=method.weight_decay)
         if folder:
             folder.begin(
-                model={"name": self.model.name, "mean": self.model.mean, "std": self.model.std},
+                model=self.identity,
                 images=images_identity(self.source),
                 method=asdict(method),
                 settings={"seed": self.seed},

@@ -120,3 +120,17 @@ def test_each_has_a_command(command, arguments):
         arguments[0], "demo:mnist", "demo:mnist", "--limit", 4, *arguments[1:]
     )
     assert code == 0 and "4 of 4 (100.0%), 95%" in printed
+
+
+def test_one_unit_of_certain_answers_does_not_pass_for_a_label_only_model():
+    network = Linear(classes=2)
+    images = MIDDLE[reach(network, 1).argsort()[[0, -1]]]
+    result = ea.attack(
+        lambda x: (9 * network(x)).softmax(1).round(decimals=2),
+        images,
+        None,
+        ea.L2(),
+        30,
+        unit_size=1,
+    )
+    assert result.clean_confidence[0] < 1 == result.clean_confidence[1]

@@ -16,6 +16,7 @@ import torch
 import evo_attack as ea
 from evo_attack.runs import checkpoints
 from evo_attack.runs.folder import RunFolder
+from evo_attack.runs.witness import CAUSE
 from evo_attack.tally import LOST
 from tests.toys import SHAPE, Linear, random_images, same_results
 
@@ -59,7 +60,7 @@ def test_an_interrupted_attack_goes_on_to_the_same_result(
     resumed = ea.attack(model, IMAGES, None, method, 80, unit_size=5, out=tmp_path / "b")
     assert same_results(resumed, unbroken)
     assert resumed.queries.sum() + sum(resumed.overhead.values()) == model.received
-    assert resumed.overhead == {LOST: last_call} or method.query_only_twin
+    assert resumed.overhead == {LOST: last_call, CAUSE: 1} or method.query_only_twin
     for name in (
         "results.csv",
         *(f"adversarial/{p.name}" for p in tmp_path.glob("?/adversarial/*")),
@@ -77,13 +78,14 @@ def test_an_interrupted_fooling_run_goes_on_to_the_same_result(
     with pytest.raises(KeyboardInterrupt):
         ea.fool(model, SHAPE, encoding, 300, out=tmp_path)
     lost = model.calls[-1]
-    for _ in range(2):  # a finished run is only read
+    for checks in (1, 2):  # a finished run is only read
         resumed = ea.fool(model, SHAPE, encoding, 300, out=tmp_path)
         assert torch.equal(resumed.images, unbroken.images) and resumed.history == unbroken.history
-        assert resumed.overhead == {LOST: lost} and resumed.queries + lost == model.received
+        assert resumed.overhead == {LOST: lost, CAUSE: checks}
+        assert resumed.queries + lost + checks == model.received
 
 
-def test_a_comparison_resumes_and_a_finished_one_asks_nothing(tmp_path):
+def test_a_comparison_resumes_and_a_finished_one_asks_one_query_per_trial(tmp_path):
     model, methods = Failing(200), [ea.FGSM(), ea.Pixel(), ea.Linf()]
     with pytest.raises(KeyboardInterrupt):
         ea.compare(model, IMAGES, None, methods, 60, out=tmp_path)
@@ -93,7 +95,7 @@ def test_a_comparison_resumes_and_a_finished_one_asks_nothing(tmp_path):
         ea.compare(Failing(), IMAGES, None, methods, 60),
     ):
         assert other.summary()["worst_case"] == resumed.summary()["worst_case"]
-    assert model.received == received
+    assert model.received == received + 3
 
 
 def test_changed_inputs_are_refused_by_name(tmp_path):
@@ -111,6 +113,16 @@ def test_changed_inputs_are_refused_by_name(tmp_path):
     assert RunFolder(tmp_path).record()["state"] == "finished"
 
 
+def test_an_edited_function_is_refused_and_a_random_one_is_not(tmp_path):
+    network = Linear()
+    ea.attack(lambda x: network(x), IMAGES, budget=9, out=tmp_path / "a")
+    with pytest.raises(ea.InputError, match="model has changed"):
+        ea.attack(lambda x: network(1 - x), IMAGES, budget=9, out=tmp_path / "a")
+    for _ in range(2):
+        noisy = ea.attack(lambda x: torch.randn(len(x), 3), IMAGES, budget=9, out=tmp_path / "b")
+    assert noisy.overhead == {CAUSE: 2}
+
+
 def test_a_second_run_on_the_same_folder_is_refused(tmp_path):
     def intrude(_):
         with pytest.raises(ea.InputError, match="Another run"):
@@ -124,7 +136,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
 
     def fills_up(descriptor):
         writes.append(descriptor)
-        if len(writes) > 1:
+        if len(writes) > 2:  # after the witness and the first unit
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patched, pytest.raises(ea.InputError, match="No space left"):
@@ -132,7 +144,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
         ea.attack(Linear(), IMAGES, budget=30, unit_size=4, out=tmp_path)
     resumed = ea.attack(Linear(), IMAGES, budget=30, unit_size=4, out=tmp_path)
     assert same_results(resumed, ea.attack(Linear(), IMAGES, budget=30, unit_size=4))
-    assert resumed.overhead == {LOST: resumed.queries[4:8].sum()}
+    assert resumed.overhead == {LOST: resumed.queries[4:8].sum(), CAUSE: 1}
 
 
 SLOW_MODEL = """
@@ -186,7 +198,9 @@ def test_a_killed_process_resumes(command, monkeypatch, arguments):
         )
     resumed = json.loads(command(*arguments, "--out=killed")[1])
     # A kill may fall between counting a batch and sending it.
-    assert 0 <= resumed["queries"] + resumed["overhead"][LOST] - log.stat().st_size <= 3 * 16
+    assert (
+        0 <= resumed["queries"] + sum(resumed["overhead"].values()) - log.stat().st_size <= 3 * 16
+    )
     assert resumed["overhead"][LOST] < 150
     command(*arguments, "--out=unbroken")
     assert Path("killed/results.csv").read_text() == Path("unbroken/results.csv").read_text()
@@ -203,5 +217,5 @@ def test_folders_of_format_1_keep_opening(tmp_path, kind):
     if kind == "attack":
         model = Linear()
         result = ea.attack(model, IMAGES[:3], None, ea.Pixel(3), 30, device="cpu", out=folder)
-        assert model.received == 0 and result.success.any()
+        assert model.received <= 1 and result.success.any()
         assert torch.equal(model.predict(result.adversarial), result.predicted)
