@@ -15,7 +15,8 @@ from evo_attack.errors import InputError, listed, require_integer
 if TYPE_CHECKING:
     from torch import Tensor
 
-_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,9})(?:[.,]0+)?")
+_NUMBER = re.compile(r"\+?[0-9]{1,9}([.,][0-9]+)?([eE]\+?0*[0-9])?")
+"""Also as spreadsheets and `numpy.savetxt` write one: 3,0 or 1.2e+01."""
 
 
 def _key(name: str) -> str:
@@ -92,9 +93,11 @@ class Classes:
         return {**parts, **whole}
 
     def _index(self, text: str, numbers_are_names: bool, where: str) -> int:
-        number = _WHOLE_NUMBER.fullmatch(text.strip())
-        if number and not numbers_are_names:
-            return int(number[1])
+        number = _NUMBER.fullmatch(text.strip())
+        value = float(number[0].replace(",", ".")) if number else 0.5
+        # 1,000 may be a thousand, so it is no way to write 1.
+        if value.is_integer() and not numbers_are_names and not re.search(r",\d{3}$", text):
+            return int(value)
         if not self.names:
             raise InputError(
                 f"{where}: {text!r} is not a class number, and the model has no class names. "

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import evo_attack as ea
 from evo_attack.image_format import Shape
+from evo_attack.models.layouts import arranged
 from evo_attack.models.session import choose_device
 from evo_attack.oracle import default_batch_size
 
@@ -21,18 +22,19 @@ class Plain(nn.Module):
 
     def __init__(self, model: ea.Model) -> None:
         super().__init__()
-        self.network = copy.deepcopy(model.network)
-        self.device = choose_device(None, self.network)
-        self.normalise = (model.mean, model.std) != ((0,), (1,))
-        self.mean, self.std = (
-            nn.Parameter(torch.tensor(values).view(-1, 1, 1), requires_grad=False)
-            for values in (model.mean, model.std)
-        )
+        self.network = copy.deepcopy(model.network) if model.differentiable else model.network
+        self.device = choose_device(None if model.differentiable else "cpu", self.network)
+        self.layout, (black, white) = model.layout, model.input_range
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (model.mean, model.std))
+        self.scale = nn.Parameter((white - black) / std, requires_grad=False)
+        self.shift = nn.Parameter((black - mean) / std, requires_grad=False)
+        self.normalise = bool((self.scale != 1).any() or self.shift.any())
         self.to(self.device).eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        scores = self.network((images - self.mean) / self.std if self.normalise else images)
-        return getattr(scores, "logits", scores)
+        inputs = images * self.scale + self.shift if self.normalise else images
+        scores = self.network(arranged(inputs, self.layout))
+        return torch.as_tensor(getattr(scores, "logits", scores))
 
 
 def now() -> float:

@@ -107,8 +107,14 @@ def batched_square_rate(
     model: Plain, method: Method, images: Tensor, labels: Tensor, budget: int
 ) -> float:
     """Square batches across images, which a `Witness` prevents; this is its real speed."""
-    sizes: list[int] = []
-    with model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
-        began = now()
+    received, began = 0, now()
+
+    def count(_: nn.Module, inputs: tuple[Tensor], __: Tensor) -> None:
+        nonlocal received
+        received += len(inputs[0])
+        if now() - began > 10:
+            raise _Finished
+
+    with model.register_forward_hook(count), suppress(_Finished):
         square(model, method, budget)(images / 255, labels)
-        return sum(sizes) / (now() - began)
+    return received / (now() - began)

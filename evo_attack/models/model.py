@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from evo_attack.classes import Classes
 from evo_attack.image_format import ImageFormat, Shape
 from evo_attack.settings import Layout, Outputs
@@ -46,6 +48,13 @@ class Model:
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.classes.names
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """The (N, outputs) scores for uint8 or [0, 1] float NCHW images, on their device."""
+        from evo_attack.models.session import open_session  # which imports this module
+
+        with open_session(self, str(images.device)) as session:
+            return session.scores(images)
 
     @property
     def remote(self) -> bool:

@@ -160,11 +160,11 @@ class AttackRun:
 
     def _run_units(self, plan: Plan, executor: Executor, folder: RunFolder | None) -> None:
         store, under_way = self.store, self._under_way
-        store.resume()
+        units = -(-len(self.source) // plan.unit_size)
+        store.resume(units)
         most = self.settings.max_queries
         checks = check_same_model(executor, folder, most and most - store.tally.sent)
         store.tally = store.tally.then(checks)
-        units = -(-len(self.source) // plan.unit_size)
         if units < executor.slots:
             warn(
                 f"{units} work unit(s) leave some of {executor.slots} workers idle. Lower "

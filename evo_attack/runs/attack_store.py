@@ -1,6 +1,7 @@
 """Where an attack's finished units go: into memory, and into the run folder if there is one."""
 
 import os
+import zlib
 from dataclasses import asdict, fields, replace
 from pathlib import PurePosixPath
 
@@ -26,16 +27,15 @@ class AttackStore:
     def __init__(self, source: ImageSource, classes: Classes, folder: RunFolder | None) -> None:
         self._source, self._classes, self._folder = source, classes, folder
         self.parts: list[Rows] = []
-        self.units = self.fooled = 0
+        self.units = self.fooled = self._table_bytes = self._table_checksum = 0
         self.tally, self.accuracy, self.history = Tally(), Accuracy(), Logbook()
         self._places: list[Tensor] = []
         self._images: list[Tensor] | None = [] if folder is None or source.in_memory else None
 
-    def resume(self) -> None:
-        """Take in the units that the folder has, and drop what a later one left unfinished."""
+    def resume(self, units: int) -> None:
+        """Take in those of the `units` that the folder has, and drop what the next one left."""
         if self._folder is None:
             return
-        table_bytes = 0
         while saved := self._checkpoint().load():
             tensors, values = saved
             rows = Rows(
@@ -44,18 +44,26 @@ class AttackStore:
             self._count(
                 rows, values["history"], Tally(**values["tally"]), Accuracy(**values["accuracy"])
             )
-            table_bytes, self._images = values["table_bytes"], None
+            (self._table_bytes, self._table_checksum), self._images = values["table"], None
         table = self._folder.file("results.csv")
-        if (table.stat().st_size if table.exists() else 0) < table_bytes:
-            raise InputError(f"{table} has been changed since its run was saved.")
-        if table.exists():
-            os.truncate(table, table_bytes)
-        kept = (
-            {row[key] for row in self._folder.rows() for key in _PICTURES} if table_bytes else set()
-        )
-        for path in (path for key in _PICTURES for path in self._folder.file(key).glob("*.png")):
-            if f"{path.parent.name}/{path.name}" not in kept:
-                path.unlink()
+        content = table.read_bytes() if table.exists() else b""
+        saved_part = content if self.units == units else content[: self._table_bytes]
+        if zlib.crc32(saved_part) != self._table_checksum:
+            raise InputError(
+                f"{table} has been edited since its run saved it, so it is left alone."
+            )
+        if len(content) > len(saved_part):
+            os.truncate(table, len(saved_part))
+        if self.units < units:
+            kept = (
+                {row[key] for row in self._folder.rows() for key in _PICTURES}
+                if saved_part
+                else set()
+            )
+            for key in _PICTURES:
+                for path in self._folder.file(key).glob("[0-9]" * 6 + "*.png"):
+                    if f"{key}/{path.name}" not in kept:
+                        path.unlink()
 
     def add(self, outcome: UnitOutcome) -> None:
         """A unit that failed goes into the table, but no checkpoint calls it done."""
@@ -78,7 +86,11 @@ class AttackStore:
                 "tally": asdict(outcome.tally),
                 "accuracy": asdict(outcome.accuracy),
             }
-            values["table_bytes"] = self._folder.file("results.csv").stat().st_size
+            with self._folder.file("results.csv").open("rb") as table:
+                table.seek(self._table_bytes)
+                self._table_checksum = zlib.crc32(table.read(), self._table_checksum)
+                self._table_bytes = table.tell()
+            values["table"] = self._table_bytes, self._table_checksum
             self._checkpoint().save(columns, values)
         self._count(rows, history, outcome.tally, outcome.accuracy)
 

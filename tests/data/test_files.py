@@ -110,6 +110,7 @@ def test_classes_whose_names_are_numbers(tmp_path):
         "Image labels\nMy set, spring,,\n\nlabel,notes,filename\n8,x,a.png\n3,,b c.png",
         "sep=;\nfilename;label\na.png;8,0\nb c.png;3,0\n",
         '"a.png", "ship"\n"b c.png", "Cat"\n',
+        'a.png 8.000000e+00\n"b c.png" 3.000000e+00\n',
         "id\tclass\na\t8.0\nb c\t3.0\n",
         ",path,label\n0,C:\\photos\\a.png,8\n1,./b c.png,3\n",
     ],

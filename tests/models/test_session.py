@@ -95,3 +95,8 @@ def test_an_unusable_device(device):
 def test_images_of_the_wrong_size_are_explained():
     with pytest.raises(ea.ModelError, match="3x9x9.*--shape"):
         ea.attack(convolutional(), random_images(2, (3, 9, 9)))
+
+
+def test_a_loaded_model_can_be_called_on_pixels():
+    model = ea.load_model(Linear(), mean=0.5, std=0.5)
+    assert torch.equal(model(IMAGES), Linear()(IMAGES / 255 * 2 - 1))

@@ -123,6 +123,15 @@ def test_an_edited_function_is_refused_and_a_random_one_is_not(tmp_path):
     assert noisy.overhead == {CAUSE: 2}
 
 
+def test_a_table_that_the_user_has_edited_is_left_alone(tmp_path):
+    ea.attack(Linear(), IMAGES, budget=9, out=tmp_path)
+    edited = (tmp_path / "results.csv").read_bytes() + b"my notes"
+    (tmp_path / "results.csv").write_bytes(edited)
+    with pytest.raises(ea.InputError, match="edited"):
+        ea.attack(Linear(), IMAGES, budget=9, out=tmp_path)
+    assert (tmp_path / "results.csv").read_bytes() == edited
+
+
 def test_a_second_run_on_the_same_folder_is_refused(tmp_path):
     def intrude(_):
         with pytest.raises(ea.InputError, match="Another run"):
