@@ -59,14 +59,14 @@ class ShrinkingRadius(Search):
             strokes = strokes.where(lost[:, :, None], small)
         strokes[:, :, HEIGHT].masked_fill_(self.run[:, None] > 0, 0)
         stride = FIRST_STRIDE / (1 + self.queries / STRIDE_HALF_LIFE) * GROWTH ** self.run[:, None]
-        # Until something fools, the radius grows; every other try is within the bound.
-        opening = (
-            min(255, self.levels * 1.5 ** min(self.queries, 20))
-            if self.queries < 20 or self.queries % 2
-            else self.levels
-        )
-        radius = (self.radius[:, None] * (-stride).exp()).masked_fill(lost, opening)
+        radius = (self.radius[:, None] * (-stride).exp()).masked_fill(lost, self._opening_radius())
         return torch.cat([strokes, radius.clamp(min=self.levels)[:, :, None]], 2)
+
+    def _opening_radius(self) -> float:
+        """It grows until something fools. If even the largest fails, half the tries are at eps."""
+        if self.queries < 20:
+            return min(255, self.levels * 1.5**self.queries)
+        return 255 if self.queries % 2 else self.levels
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         signs = self.strokes.painted(self.signs.index_select(0, genes[:, OWNER].long()), genes)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from evo_attack.classes import require_known
 from evo_attack.evolve.archive import Archive
-from evo_attack.evolve.referee import REPEATS, REPEATS_TO_FOOL
+from evo_attack.evolve.repeats import REPEATS, REPEATS_TO_FOOL
 from evo_attack.oracle import Oracle
 from evo_attack.settings import FoolingLimits
 

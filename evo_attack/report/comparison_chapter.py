@@ -18,6 +18,11 @@ from evo_attack.runs.folder import RunFolder
 from evo_attack.wording import share
 
 MOST_PLOTS = 24
+_WORST_COLUMNS = (
+    "Threat", "With gradients", "By queries", "By labels alone", "Worst case", "95% interval",
+    "Robust",
+)  # fmt: skip
+_TRIAL_COLUMNS = ("Threat", "Method", "Sees", "Fooled", "95% interval", "Median queries", "Errors")
 Line = dict[str, Any]
 
 
@@ -26,85 +31,64 @@ def comparison_chapter(folder: RunFolder) -> Chapter:
     summary = record["summary"]
     cases, budget = summary["worst_case"], summary["budget"]
     models = list(dict.fromkeys(case["model"] for case in cases))
-    runs = {t["run"]: RunFolder(folder.file(t["run"])) for t in summary["trials"] if t["run"]}
-    rows = {name: run.rows() for name, run in runs.items()}
     sections: list[Section] = []
-    cards: list[Card] = []
-    charts: list[Picture] = []
     for model in models:
+        suffix = f": {model}" if len(models) > 1 else ""
         own = [case for case in cases if case["model"] == model]
         trials = [trial for trial in summary["trials"] if trial["model"] == model]
-        suffix = f": {model}" if len(models) > 1 else ""
-        bounds = Picture.of_plot(
-            plots.success_against_bound(own, model), "Success against the bound"
+        sections += _tables(own, trials, budget, suffix)
+        sections += _details(
+            folder, own, [t for t in trials if t["run"]], budget, suffix, len(models)
         )
-        sections += [
-            Section(
-                f"Worst case{suffix}",
-                "An image counts as fooled if any method fooled it. Robust means right, and "
-                "neither "
-                f"fooled nor in error, within {budget:,} queries per method.",
-                (
-                    "Threat",
-                    "With gradients",
-                    "By queries",
-                    "By labels alone",
-                    "Worst case",
-                    "95% interval",
-                    "Robust",
-                ),
-                [_worst_row(case) for case in own],
-                plots=[bounds],
-            ),
-            Section(
-                f"Each method{suffix}",
-                columns=(
-                    "Threat",
-                    "Method",
-                    "Sees",
-                    "Fooled",
-                    "95% interval",
-                    "Median queries",
-                    "Errors",
-                ),
-                rows=[_trial_row(trial) for trial in trials],
-                text=" ".join(
-                    dict.fromkeys(f"Skipped: {t['skipped']}" for t in trials if t["skipped"])
-                ),
-            ),
-        ]
-        for case in own:
-            ran = [trial for trial in trials if trial["threat"] == case["threat"] and trial["run"]]
-            if len(charts) < MOST_PLOTS:
-                curves = {f"{t['method']}, {t['sees']}": curve(rows[t["run"]]) for t in ran}
-                title = f"{case['threat']}{suffix}"
-                charts.append(
-                    Picture.of_plot(plots.success_against_queries(curves, budget, title), title)
-                )
-            examples = (
-                (t, row)
-                for t in ran
-                if t["sees"] != "gradients"
-                for row in rows[t["run"]]
-                if row["adversarial"]
-            )
-            for trial, row in list(examples)[len(cards) % 3 :][: max(1, 6 // len(cases))]:
-                if len(cards) < MOST_EXAMPLES:
-                    cards.append(
-                        example(
-                            runs[trial["run"]], row, f"{case['threat']}{suffix}, {trial['method']}"
-                        )
-                    )
-        first = [rows[t["run"]] for t in trials if t["threat"] == own[0]["threat"] and t["run"]]
-        sections.append(
-            per_class(
-                list(_outcomes(first)), f"Per class, worst case under {own[0]['threat']}{suffix}"
-            )
-        )
-    sections += [Section("Success against queries", plots=charts), Section("Gallery", cards=cards)]
     repeat = command("compare", record["models"], record["images"], record["settings"])
     verdict = list(_verdict(cases, models, budget))
     return Chapter("Black-box against white-box", verdict, summary["findings"], sections, repeat)
+
+
+def _tables(cases: list[Line], trials: list[Line], budget: int, suffix: str) -> list[Section]:
+    meaning = (
+        "An image counts as fooled if any method fooled it. Robust means right, and neither "
+        f"fooled nor in error, within {budget:,} queries per method."
+    )
+    bounds = Picture.of_plot(plots.success_against_bound(cases), "Success against the bound")
+    skipped = dict.fromkeys(f"Skipped: {trial['skipped']}" for trial in trials if trial["skipped"])
+    worst_rows, trial_rows = list(map(_worst_row, cases)), list(map(_trial_row, trials))
+    return [
+        Section(f"Worst case{suffix}", meaning, _WORST_COLUMNS, worst_rows, [bounds]),
+        Section(f"Each method{suffix}", " ".join(skipped), _TRIAL_COLUMNS, trial_rows),
+    ]
+
+
+def _details(
+    folder: RunFolder, cases: list[Line], trials: list[Line], budget: int, suffix: str, models: int
+) -> list[Section]:
+    """One model's curves, classes and gallery. The models share the page's room for pictures."""
+    charts: list[Picture] = []
+    cards: list[Card] = []
+    classes: list[Section] = []
+    for case in cases[: max(1, MOST_PLOTS // models)]:
+        threat = case["threat"]
+        ran = [trial for trial in trials if trial["threat"] == threat]
+        runs = [RunFolder(folder.file(trial["run"])) for trial in ran]
+        tables = [run.rows() for run in runs]
+        curves = {
+            f"{t['method']}, {t['sees']}": curve(rows) for t, rows in zip(ran, tables, strict=True)
+        }
+        charts.append(
+            Picture.of_plot(plots.success_against_queries(curves, budget, threat), threat)
+        )
+        classes = classes or [
+            per_class(list(_outcomes(tables)), f"Per class, under {threat}{suffix}")
+        ]
+        for trial, run, rows in zip(ran, runs, tables, strict=True):
+            fooled = [row for row in rows if row["adversarial"]]
+            if fooled and trial["sees"] != "gradients" and len(cards) < MOST_EXAMPLES // models:
+                cards.append(
+                    example(run, fooled[len(cards) % len(fooled)], f"{threat}, {trial['method']}")
+                )
+                break
+    curves_section = Section(f"Success against queries{suffix}", plots=charts)
+    return [curves_section, *classes, Section(f"Gallery{suffix}", cards=cards)]
 
 
 def _verdict(cases: list[Line], models: list[str], budget: int) -> Iterator[str]:

@@ -15,20 +15,7 @@ def plot_of(result: Any) -> plots.Plot:
         return plots.accuracy_against_epochs(result.history, result.best_epoch)
     summary = result.summary()
     if not isinstance(result, Result):
-        cases = summary["worst_case"]
-        several = len({case["model"] for case in cases}) > 1
-        return plots.success_against_bound(
-            [
-                c
-                | {
-                    "family": (c["model"], c["family"]),
-                    "threat": f"{c['threat']}\n{c['model'][-12:].replace('$', '')}",
-                }
-                for c in cases
-            ]
-            if several
-            else cases
-        )
+        return plots.success_against_bound(summary["worst_case"])
     if summary.get("success_by_area"):
         return plots.success_against_area(summary["success_by_area"])
     curve = result.queries[result.success].tolist(), summary["attacked"]

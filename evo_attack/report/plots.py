@@ -62,28 +62,29 @@ def success_against_queries(
     return _finish(plot, axes)
 
 
-def success_against_bound(cases: Lines, title: str = "") -> Plot:
-    """From the worst cases of one model, in order."""
-    plot, axes = _start("", "Fooled (%)", title)
-    sizes = {"gradients": 11, "queries": 7.5, "labels": 4}  # so that equal rates all show
-    for view, name in (
-        ("gradients", "with gradients"),
-        ("queries", "by queries"),
-        ("labels", "by labels alone"),
-    ):
-        counts = [(case[f"fooled_with_{view}"], case["attacked"]) for case in cases]
-        rates = [
-            np.nan if fooled is None else 100 * fooled / max(total, 1) for fooled, total in counts
-        ]
-        places, values, families = [], [], [case["family"] for case in cases]
-        for place, rate in enumerate(rates):
-            gap = place > 0 and families[place] != families[place - 1]  # no line between kinds
-            places += [np.nan] * gap + [place]
-            values += [np.nan] * gap + [rate]
-        axes.plot(places, values, marker="o", markersize=sizes[view], gid=name)
-    axes.set_xticks(
-        range(len(cases)), [case["threat"].replace(" ", "\n", 1) for case in cases], fontsize=9
+def success_against_bound(cases: Lines) -> Plot:
+    """From a comparison's worst cases. A line joins the bounds of one model and kind of threat."""
+    plot, axes = _start("", "Fooled (%)")
+    groups = [(case["model"], case["family"]) for case in cases]
+    breaks = [place for place in range(1, len(cases)) if groups[place] != groups[place - 1]]
+    places = np.insert(np.arange(len(cases), dtype=float), breaks, np.nan)
+    # Markers of three sizes, so that equal rates all show.
+    views = (
+        ("gradients", "with gradients", 11),
+        ("queries", "by queries", 7.5),
+        ("labels", "by labels alone", 4),
     )
+    for view, name, size in views:
+        fooled = np.array([case[f"fooled_with_{view}"] for case in cases], dtype=float)
+        rates = 100 * fooled / [max(case["attacked"], 1) for case in cases]
+        axes.plot(places, np.insert(rates, breaks, np.nan), marker="o", markersize=size, gid=name)
+    ticks = [case["threat"].replace(" ", "\n", 1) for case in cases]
+    if len({case["model"] for case in cases}) > 1:
+        ticks = [
+            f"{tick}\n{_literal(case['model'][-10:])}"
+            for tick, case in zip(ticks, cases, strict=True)
+        ]
+    axes.set_xticks(range(len(cases)), ticks, fontsize=9)
     axes.set(ylim=(-4, 104), xlim=(-0.5, len(cases) - 0.5))
     return _finish(plot, axes)
 

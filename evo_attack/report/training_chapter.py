@@ -11,8 +11,8 @@ def training_chapter(folder: RunFolder) -> Chapter:
     summary = record["summary"]
     verdict = [
         f"Epoch {summary['best_epoch']} of {summary['epochs']} was kept. On "
-        f"{summary['held_out']:,} "
-        f"held-out images it is right on {summary['clean_accuracy']:.1%}, and on "
+        f"{summary['held_out']:,} held-out images it is right on "
+        f"{summary['clean_accuracy']:.1%}, and on "
         f"{summary['pgd_accuracy']:.1%} under {record['method']['judging_steps']} steps of "
         f"PGD at eps {summary['eps']:.4g}.",
         "Those images chose the epoch, so judge the model on others: evo-attack compare.",

@@ -17,15 +17,14 @@ from evo_attack.fooling.map_elites import MOST_CHILDREN
 from evo_attack.fooling_results import Fooled
 from evo_attack.models.model import Model
 from evo_attack.oracle import Recorder
-from evo_attack.runs.checkpoints import Checkpoint, State
-from evo_attack.runs.executors import Job, open_executor, recorder_for
+from evo_attack.runs.checkpoints import Checkpoint
+from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for
 from evo_attack.runs.fingerprints import model_identity
 from evo_attack.runs.folder import RunFolder, file_stem
 from evo_attack.runs.fooling_job import FoolingTask, fool_once
 from evo_attack.runs.journal import Journal
 from evo_attack.runs.progress import OnProgress, Progress, announce
 from evo_attack.runs.witness import check_same_model
-from evo_attack.tally import Tally
 
 
 def chosen_classes(given: Any, model: Model) -> Tensor | None:
@@ -48,26 +47,59 @@ def run_fooling(
     """One run for each seed in `folders`. They share `max_queries` equally."""
     limits, results = task.limits, list[Fooled]()
     if model.remote:
-        worst = limits.budget or 2 * (task.encoding.children or MOST_CHILDREN) * (
-            limits.generations or 0
-        )
+        # At worst, every child is confirmed too.
+        per_generation = 2 * (task.encoding.children or MOST_CHILDREN)
+        worst = limits.budget or per_generation * (limits.generations or 0)
         announce(model, limits.max_queries, worst * len(folders))
     if limits.max_queries is not None:
-        limits = replace(limits, max_queries=limits.max_queries // len(folders))
-    identity = model_identity(model) if any(folders.values()) else {}
-    checks: dict[int, Tally] = {}
-    under_way: deque[
-        tuple[Callable[[], tuple[Fooled, Tally, State]], Recorder, RunFolder | None]
-    ] = deque()
+        task = replace(task, limits=replace(limits, max_queries=limits.max_queries // len(folders)))
+    under_way: deque[Callable[[], Fooled]] = deque()
 
     def report(recorder: Recorder, share: float, finished: int) -> None:
-        assert progress is not None
-        progress(Progress.of_search((len(results) + share) / len(folders), recorder.sent, finished))
+        if progress:
+            progress(
+                Progress.of_search((len(results) + share) / len(folders), recorder.sent, finished)
+            )
 
-    def collect() -> None:
-        wait, recorder, folder = under_way.popleft()
+    with open_executor(model, task.engine) as executor:
+        for seed, folder in folders.items():
+            if len(under_way) >= executor.slots:
+                results.append(under_way.popleft()())
+            under_way.append(_start(model, replace(task, seed=seed), folder, executor, report))
+        while under_way:
+            results.append(under_way.popleft()())
+    return results
+
+
+def _start(
+    model: Model,
+    task: FoolingTask,
+    folder: RunFolder | None,
+    executor: Executor,
+    report: Callable[[Recorder, float, int], None],
+) -> Callable[[], Fooled]:
+    """Begin or resume one run. The function returned waits for it, and saves it."""
+    if folder:
+        classes = None if task.classes is None else task.classes.tolist()
+        decisive = {"seed": task.seed, "classes": classes, "device": executor.device.type}
+        folder.begin(
+            model=model_identity(model),
+            encoding=task.encoding.describe(),
+            settings=asdict(task.limits) | decisive,
+        )
+    recorder, saved = recorder_for(folder, "run"), Checkpoint(folder).load()
+    sent, most = (
+        max(recorder.sent, saved[1]["tally"]["sent"] if saved else 0),
+        task.limits.max_queries,
+    )
+    checks = check_same_model(executor, folder, most and most - sent)
+    limits = replace(task.limits, max_queries=most and most - checks.sent)
+    task = replace(task, limits=limits, saved=saved)
+    wait = executor.start(Job(fool_once, task, recorder, partial(report, recorder), folder))
+
+    def finish() -> Fooled:
         fooled, tally, state = wait()
-        fooled = replace(fooled, overhead=tally.then(checks[fooled.settings["seed"]]).overhead)
+        fooled = replace(fooled, overhead=tally.then(checks).overhead)
         if folder:
             Checkpoint(folder).save(*state)
             fooled = replace(fooled, folder=folder.path)
@@ -75,36 +107,9 @@ def run_fooling(
             folder.update(model=model.describe() | tally.about_model())
         if isinstance(recorder, Journal):
             recorder.remove()
-        results.append(fooled)
+        return fooled
 
-    with open_executor(model, task.engine) as executor:
-        for seed, folder in folders.items():
-            if len(under_way) >= executor.slots:
-                collect()
-            if folder:
-                classes = None if task.classes is None else task.classes.tolist()
-                decisive = asdict(limits) | {
-                    "seed": seed,
-                    "classes": classes,
-                    "device": executor.device.type,
-                }
-                folder.begin(model=identity, encoding=task.encoding.describe(), settings=decisive)
-            recorder, saved, most = (
-                recorder_for(folder, "run"),
-                Checkpoint(folder).load(),
-                limits.max_queries,
-            )
-            sent = max(recorder.sent, saved[1]["tally"]["sent"] if saved else 0)
-            checks[seed] = check_same_model(executor, folder, most and most - sent)
-            left = replace(limits, max_queries=most and most - checks[seed].sent)
-            own = replace(task, seed=seed, limits=left, saved=saved)
-            job = Job(
-                fool_once, own, recorder, partial(report, recorder) if progress else None, folder
-            )
-            under_way.append((executor.start(job), recorder, folder))
-        while under_way:
-            collect()
-    return results
+    return finish
 
 
 def _save(fooled: Fooled, model: Model, folder: RunFolder) -> None:

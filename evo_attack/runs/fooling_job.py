@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 import cppn
 from evo_attack.errors import InputError, ModelError, QueriesExhausted
 from evo_attack.evolve.loop import evolve
-from evo_attack.evolve.referee import REPEATS, REPEATS_TO_FOOL
+from evo_attack.evolve.repeats import REPEATS, REPEATS_TO_FOOL
 from evo_attack.fooling.curator import Curator
 from evo_attack.fooling.direct import DirectSearch
 from evo_attack.fooling.patterns import PatternSearch

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from evo_attack.evolve.referee import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO_FOOL
+from evo_attack.evolve.repeats import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO_FOOL
 from evo_attack.results import Rows
 from evo_attack.runs.unit import Detail
 from evo_attack.tally import Tally

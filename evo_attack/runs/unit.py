@@ -13,7 +13,8 @@ from torch import Generator, Tensor
 from evo_attack.classes import require_known
 from evo_attack.errors import ModelError, QueriesExhausted
 from evo_attack.evolve.loop import evolve
-from evo_attack.evolve.referee import REPEATS_TO_BE_RIGHT, Referee, majority
+from evo_attack.evolve.referee import Referee
+from evo_attack.evolve.repeats import REPEATS_TO_BE_RIGHT, majority
 from evo_attack.goals import Goal
 from evo_attack.methods import Method
 from evo_attack.methods.threats import l2_distance
