@@ -51,11 +51,13 @@ def render(
     pictures = torch.empty((*shape, pixels), dtype=torch.uint8, device=device)
     if len(population):
         layers, output_rows, rows = _lay_out(population)
-        working_values = working_values or (2**22 if device.type == "cpu" else 2**29)
+        working_values = working_values or (2**21 if device.type == "cpu" else 2**29)
         step = max(64, working_values // rows // 64 * 64)
+        memory = torch.empty(rows * min(step, pixels), device=device)  # fresh pages are slow
         for start in range(0, pixels, step):
             places = torch.arange(start, min(start + step, pixels), device=device)
-            values = _evaluate(layers, rows, _inputs(places, height, width))
+            values = memory[: rows * len(places)].view(rows, -1)
+            _evaluate(layers, _inputs(places, height, width), values)
             outputs = values.index_select(0, output_rows).view(*shape, -1).abs_()
             colours = outputs if population.channels == 1 else _rgb_from_hls(outputs)
             pictures[:, :, start : start + step] = colours.mul_(255).round_()
@@ -68,8 +70,7 @@ def _inputs(places: Tensor, height: int, width: int) -> Tensor:
     return torch.stack([x, y, (x * x + y * y).sqrt(), torch.ones_like(x)])
 
 
-def _evaluate(layers: list[_Layer], rows: int, inputs: Tensor) -> Tensor:
-    values = inputs.new_empty(rows, inputs.shape[1])
+def _evaluate(layers: list[_Layer], inputs: Tensor, values: Tensor) -> None:
     values[: len(INPUTS)] = inputs
     done = len(INPUTS)
     for layer in layers:
@@ -80,7 +81,6 @@ def _evaluate(layers: list[_Layer], rows: int, inputs: Tensor) -> Tensor:
             if len(part):
                 _ACTIVATE[name](part, values[done : done + len(part)])
                 done += len(part)
-    return values
 
 
 def _rgb_from_hls(hls: Tensor) -> Tensor:
