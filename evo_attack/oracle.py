@@ -166,7 +166,7 @@ class Oracle:
         """The model's own numbers for uint8 images, each charged to the search in `rows`."""
         parts: list[Tensor] = []
         before = self.answered
-        done, batches = 0, 16 if self._session.has_backend else 1
+        done, batches = 0, self._session.batches_per_call
         while done < len(images):
             try:
                 part = self._send(images[done : done + self.batch_size * batches], done, through)

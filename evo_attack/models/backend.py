@@ -24,6 +24,8 @@ class Backend(ABC):
     dtype: np.dtype = np.dtype(np.float32)
     most_per_call: int | None = None
     remote = False
+    batches_per_call = 16
+    """Enough to keep it busy, and few enough that little is lost if the call fails."""
 
     def __call__(self, inputs: Any) -> Any:
         return self.answer([self.converted(np.asarray(inputs))], lambda count, cause: None)[0][1]

@@ -30,8 +30,9 @@ class Session:
         self.model, self.device = model, device
         self.layout = torch.contiguous_format
         self.most_that_fit: int | None = None
-        self.has_backend = isinstance(model.network, Backend)
-        self.network_device = torch.device("cpu") if self.has_backend else device
+        backend = model.network if isinstance(model.network, Backend) else None
+        self.batches_per_call = backend.batches_per_call if backend else 1
+        self.network_device = torch.device("cpu") if backend else device
         self.rounding = (
             1e-4 if device.type == "cpu" and not model.remote else 5e-3
         )  # GPUs convolve in TF32

@@ -35,6 +35,7 @@ class Server(Backend):
             protocol.dtype,
             protocol.most_per_call,
         )
+        self.batches_per_call = 8 * self._connection.settings.in_flight
         self._answered = False
         self._version: str | None = None
 
