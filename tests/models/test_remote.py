@@ -96,7 +96,7 @@ def extra_row(record):
         (lambda r: (200, b" " * 20_000), "larger than"),
         (lambda r: r.update(model_version="2"), "version changed from '1' to '2'"),
         (lambda r: (503, {"error": "gone"}), "503: gone"),
-        (lambda r: (403, {"message": "x" * 9000}), "403: x{300}$"),
+        (lambda r: (403, {"message": "x" * 9000}), "403: x{300}(?!x)"),
         (lambda r: (200, {"result": 1}), "not laid out as scores"),
     ],
 )
