@@ -65,7 +65,8 @@ class BareRate:
             self.sample(0.4)
             rates.append(self.rate)
         self.batch = batches[rates.index(max(rates))]
-        self.images, self.seconds, self.last = 0, 0.0, 0.0
+        self.images, self.seconds = 0, 0.0
+        self.sample(0.25)
 
     images, seconds = 0, 0.0
 
