@@ -225,8 +225,10 @@ class TrainingRun:
                     f"torch.export cannot trace this network ({described(error)[:200]}), so "
                     "there is no model.pt2. Load weights.safetensors in a file.py:factory."
                 )
+        # Its spec names the weights that it started from, which workers must not load in its place.
+        model = replace(self.model, spec=None)
         trained = Trained(
-            self.model, self.method, self.history, self.best_epoch, len(self.held_out), notes,
+            model, self.method, self.history, self.best_epoch, len(self.held_out), notes,
             time.perf_counter() - began, folder.path if folder else None,
         )  # fmt: skip
         if folder:

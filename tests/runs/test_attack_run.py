@@ -26,6 +26,12 @@ def test_ten_images_two_wrong_four_fooled():
     assert wilson_interval(0, 0) is None
 
 
+def test_success_within_counts_the_cheap_successes():
+    result = ea.attack(Linear(), random_images(20), budget=60)
+    assert result.success_within(2) == 0 < result.success_within(10) < result.success_within(60)
+    assert result.success_within(60) == pytest.approx(result.summary()["success_rate"])
+
+
 def test_accuracy_near_chance_is_flagged_before_the_budget_is_spent():
     model, images = Linear(), random_images(20)
     labels = (model.predict(images) + (torch.arange(20) >= 3)) % 4

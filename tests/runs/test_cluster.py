@@ -35,6 +35,15 @@ def test_workers_give_the_results_of_one_process(scheduler, tmp_path):
     assert all(torch.equal(run.images, images) for run, images in zip(spread, alone, strict=True))
 
 
+def test_workers_get_a_trained_models_new_weights(scheduler):
+    method = ea.Training("plain", epochs=1, judging_steps=1)
+    model = ea.train("demo:mnist", "demo:mnist", None, method).model
+    here, there = (
+        ea.attack(model, "demo:mnist", budget=1, scheduler=address) for address in (None, scheduler)
+    )
+    assert torch.allclose(here.clean_confidence, there.clean_confidence, atol=1e-4)
+
+
 def test_each_worker_loads_the_model_once(scheduler, tmp_path):
     log = tmp_path / "loads"
     (tmp_path / "net.py").write_text(
