@@ -1,25 +1,32 @@
 """Every method as users call it: through Python and the command line, on one image and on many.
 
-python scripts/benchmark_features.py MODEL IMAGES [MODEL IMAGES ...]
+python scripts/benchmark_features.py MODEL IMAGES
 
-The peers need: pip install --no-deps torchattacks
+gradient_peers.py says how to install the peers.
 """
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 import torch
-from benchmark_scale import timed_command
-from benchmarking import BareRate, Plain, now, print_table
+from benchmarking import BareRate, Plain, now, print_table, timed_command
 from cyclopts import run
-from peers import PEERS, run_peer
+from racing import Race, fastest_peer
 from torch import Tensor
 
 import evo_attack as ea
 from evo_attack.methods import Method
 from evo_attack.models.session import Session
+
+HEADINGS = (
+    "Method", "Images", "Fooled", "Python s", "Outside", "Command s", "Outside", "Peak GB",
+    "Fastest peer", "Its fooled", "Its time over ours",
+)  # fmt: skip
 
 
 @contextmanager
@@ -36,100 +43,122 @@ def model_clock() -> Iterator[list[float]]:
 
         return call
 
-    with (
-        patch.object(Session, "scores", timed(Session.scores)),
-        patch.object(torch.autograd, "grad", timed(torch.autograd.grad)),
-    ):
+    with ExitStack() as stack:
+        for owner, name in ((Session, "_forward"), (torch.autograd, "grad"), (Tensor, "backward")):
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         yield spans
 
 
-def best_peer(plain: Plain, method: Method, images: Tensor, labels: Tensor, budget: int) -> str:
-    """The torchattacks attack that fools the most, and of those the fastest."""
-    import torchattacks
+class Case:
+    """One model and its images. The labels are the model's own predictions."""
 
-    outcomes = []
-    for name in [name for name in PEERS.get(method.name, ()) if "torchattacks" in name]:
-        began = now()
-        fooled = run_peer(name, plain, method, images, labels, budget)[0].isfinite()
-        outcomes.append((int(fooled.sum()), began - now()))
-    if isinstance(method, ea.FGSM | ea.PGD):
-        eps, began = method.bound / 255, now()
-        one_step = isinstance(method, ea.FGSM)
-        peer = (
-            torchattacks.FGSM(plain, eps) if one_step else torchattacks.PGD(plain, eps, eps / 8, 40)
-        )
-        batches = zip((images / 255).split(64), labels.split(64), strict=True)
-        fooled = sum(int((plain(peer(x, y)).argmax(1).cpu() != y).sum()) for x, y in batches)
-        outcomes.append((fooled, began - now()))
-    return f"{max(outcomes)[0]} in {-max(outcomes)[1]:.2f} s" if outcomes else ""
+    def __init__(self, spec: str, source: str, budget: int) -> None:
+        self.spec, self.source, self.budget = spec, source, budget
+        self.model = ea.load_model(spec)
+        self.images, self.true_labels = ea.load_images(source, self.model, limit=1000)
+        self.plain, self.rate = Plain(self.model), BareRate(self.model, self.model.shape).rate
+
+    def methods(self) -> dict[str, Any]:
+        side = self.images.shape[2]
+        pixels = 1 if side < 100 else 50
+        methods = [ea.Pixel(pixels), ea.Linf(), ea.L2(), ea.Patch(side // 8)]
+        methods += [ea.FGSM(), ea.PGD(), ea.SparsePGD(pixels), ea.LBFGS()]
+        methods += [ea.UniversalPatch(steps=self.budget // 4), ea.Direct(), ea.CPPN()]
+        named = {method.name: method for method in methods}
+        named["train"] = ea.Training(epochs=1, batch_size=100 if side < 100 else 8)
+        with_gradients = {
+            "train",
+            *(n for n, m in named.items() if getattr(m, "query_only_twin", 0)),
+        }
+        return {
+            n: m for n, m in named.items() if self.model.differentiable or n not in with_gradients
+        }
+
+    def call(self, method: Any, chosen: slice, labels: Tensor) -> Any:
+        images = self.images[chosen]
+        if isinstance(method, ea.Training):
+            return ea.train(self.model, images, self.true_labels[chosen], method)
+        if isinstance(method, Method):
+            return ea.attack(self.model, images, labels[chosen], method, self.budget)
+        return ea.fool(self.model, None, method, self.budget * len(images))
+
+    def words(self, name: str, method: Any, count: int) -> list[str]:
+        usual = asdict(type(method)())
+        own = [f"--{key}={value}" for key, value in asdict(method).items() if value != usual[key]]
+        if isinstance(method, ea.Training):
+            return ["train", self.spec, self.source, f"--limit={count}", *own]
+        if isinstance(method, Method):
+            own += ["--labels=predicted", f"--limit={count}", f"--budget={self.budget}"]
+            return [name, self.spec, self.source, *own]
+        return ["fool", self.spec, f"--encoding={name}", f"--budget={self.budget * count}"]
+
+    def count_that_fits(self, name: str, seconds: float) -> int:
+        """From ever larger trial runs, which are also the warm-up."""
+        method, count = self.methods()[name], 10 if name == "train" else 2
+        while True:
+            labels, began = ea.attack(self.model, self.images[:count], budget=1).labels, now()
+            self.call(method, slice(count), labels)
+            fitting = min(len(self.images), int(count * seconds / (now() - began)))
+            if fitting == len(self.images) or fitting < 12 * count:
+                return max(count, fitting)
+            count *= 4
+
+    def row(self, name: str, count: int, alone: bool, patience: float, commands: bool) -> list:
+        """With `alone`, each image has a call of its own, and the times are means."""
+        method, images = self.methods()[name], self.images[:count]
+        labels = ea.attack(self.model, images, budget=1).labels
+        calls = [slice(at, at + 1) for at in range(count)] if alone else [slice(count)]
+        results, inside, began = [], [], now()
+        for chosen in calls:
+            with model_clock() as spans:
+                results.append(self.call(method, chosen, labels))
+            inside.append(sum(spans))
+        seconds = now() - began
+        fooled = sum(int(getattr(result, "success", torch.zeros(1)).sum()) for result in results)
+        row = [name, f"1, {count} times" if alone else count, "" if name == "train" else fooled]
+        row += [f"{seconds / len(calls):.3f}", f"{1 - sum(inside) / seconds:.0%}", "", "", ""]
+        if commands:
+            took, peak, _ = timed_command(*self.words(name, method, 1 if alone else count))
+            row[5:] = f"{took:.1f}", f"{1 - inside[0] / took:.0%}", f"{peak:.2f}"
+        reached = torch.cat([getattr(result, "predicted", labels) for result in results])
+        race = Race(self.plain, method, images, labels, alone, fooled, reached)
+        if peer := patience and fastest_peer(race, patience * seconds):
+            ratio = f"{'over ' * peer.fell_short}{peer.seconds / seconds:.1f}"
+            row += [peer.name, "" if peer.fooled is None else peer.fooled, ratio]
+        print(*row, sep=" | ", file=sys.stderr)
+        return row
 
 
-def main(*cases: str, budget: int = 100, seconds: float = 120, commands: bool = True) -> None:
-    """The labels are the model's own predictions.
+def main(
+    model: str,
+    images: str,
+    /,
+    *,
+    methods: tuple[str, ...] = (),
+    budget: int = 100,
+    seconds: float = 120,
+    singles: int = 5,
+    patience: float = 6,
+    commands: bool = True,
+) -> None:
+    """A peer's time is to as many successes as ours; with gradients, to as many steps.
 
     Args:
-        seconds: "Many" is 1,000 images, or as many as the model can answer for in this time.
+        methods: By default all.
+        seconds: "Many" is 1,000 images, or as many as our attack gets through in this time.
+        singles: How many images are attacked alone, one after another.
+        patience: A peer is stopped once it has taken so many times our time. 0 runs no peer.
         commands: Also time the command line, and take its peak memory.
     """
-    for spec, source in zip(cases[::2], cases[1::2], strict=True):
-        images = ea.load_images(source, spec, limit=1000)[0]
-        shape = tuple(images.shape[1:])
-        model, rows = ea.load_model(spec, shape=shape), []
-        plain = Plain(model)
-        many = min(len(images), max(2, int(seconds * BareRate(model, shape).rate / budget)))
-        labels = ea.attack(model, images[:many], budget=1).labels
-        size = max(2, shape[1] // 10)
-        methods = [ea.Pixel(), ea.Linf(), ea.L2(), ea.Patch(size)]
-        if model.differentiable:
-            methods += [
-                ea.FGSM(),
-                ea.PGD(),
-                ea.SparsePGD(),
-                ea.LBFGS(),
-                ea.UniversalPatch(steps=budget // 8),
-            ]
-        for method in [*methods, ea.Direct(), ea.CPPN()]:
-            for count in (1 + isinstance(method, ea.UniversalPatch), many):
-                if isinstance(method, Method):
-                    call = partial(ea.attack, model, images[:count], labels[:count], method, budget)
-                    words = [
-                        method.name,
-                        spec,
-                        source,
-                        "--labels=predicted",
-                        f"--limit={count}",
-                        f"--budget={budget}",
-                    ]
-                    words += [
-                        f"--{k}={v}" for k, v in method.describe().items() if k in ("size", "steps")
-                    ]
-                else:
-                    call = partial(ea.fool, model, None, method, budget * count)
-                    words = [
-                        "fool",
-                        spec,
-                        f"--encoding={method.name}",
-                        f"--budget={budget * count}",
-                    ]
-                    words.append(f"--shape={','.join(map(str, shape))}")
-                with model_clock() as spans:
-                    result = call()
-                row = [method.name, count, int(result.success.sum()), f"{result.seconds:.2f}"]
-                row.append(f"{1 - sum(spans) / result.seconds:.0%}")
-                row.append(best_peer(plain, method, images[:count], labels[:count], budget))
-                rows.append(
-                    row
-                    + (
-                        [f"{figure:.2f}" for figure in timed_command(*words)[:2]]
-                        if commands
-                        else []
-                    )
-                )
-        print(f"{spec} on {plain.device}, {budget} queries per image")
-        print_table(
-            ["Method", "Images", "Fooled", "Python s", "Outside", "Peer", "Command s", "Peak GB"],
-            rows,
-        )
+    case, rows = Case(model, images, budget), []
+    for name in methods or case.methods():
+        many = case.count_that_fits(name, seconds)
+        row = partial(case.row, name, patience=patience, commands=commands)
+        if singles and name not in ("universal-patch", "train"):  # which need several images
+            rows.append(row(singles, alone=True))
+        rows.append(row(many, alone=False))
+    print(f"{model} on {case.plain.device}: {case.rate:,.0f} images a second, {budget} per image")
+    print_table(HEADINGS, rows)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,10 @@ python scripts/benchmark_gradients.py linf MODEL IMAGES --eps 2/255
 python scripts/benchmark_gradients.py lbfgs MODEL IMAGES --limit 200
 """
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from benchmarking import Plain, now, print_table
 from cyclopts import App
-from scipy.optimize import Bounds, minimize
+from gradient_peers import scipy_alone
 from torch import Tensor
 
 import evo_attack as ea
@@ -88,40 +86,6 @@ def lbfgs(model: str, images: str, /, *, limit: int | None = None) -> None:
     )
     one_by_one = ea.attack(loaded, pixels, labels, ea.LBFGS(), target=batched.targets, unit_size=1)
     print(f"Our own search, one image at a time: {one_by_one.seconds:.1f} s")
-
-
-def scipy_alone(model: Plain, image: Tensor, target: int) -> float | None:
-    """The textbook attack: cross-entropy, ten bisections of log c, and no rounding to 8 bits."""
-    original = (image / 255).double().flatten().numpy()
-    wanted = torch.tensor([target], device=model.device)
-
-    def scores(values: np.ndarray) -> tuple[Tensor, Tensor]:
-        inputs = torch.tensor(values, dtype=torch.float32, device=model.device, requires_grad=True)
-        return inputs, model(inputs.view(1, *image.shape))
-
-    def objective(values: np.ndarray, c: float) -> tuple[float, np.ndarray]:
-        inputs, outputs = scores(values)
-        loss, change = F.cross_entropy(outputs, wanted), values - original
-        gradient = torch.autograd.grad(loss, inputs)[0].cpu().numpy()
-        return c * change @ change + loss.item(), 2 * c * change + gradient
-
-    low, high, best = -3.0, 3.0, None
-    for _ in range(10):
-        middle = (low + high) / 2
-        found = minimize(
-            objective,
-            original,
-            (10**middle,),
-            "L-BFGS-B",
-            jac=True,
-            bounds=Bounds(0, 1),
-            options={"maxiter": 30},
-        ).x
-        if scores(found)[1].argmax() == target:
-            low, best = middle, min(best or 1, float(np.sqrt(np.mean((found - original) ** 2))))
-        else:
-            high = middle
-    return best
 
 
 if __name__ == "__main__":

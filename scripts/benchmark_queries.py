@@ -10,9 +10,9 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from benchmarking import BareRate, Plain, now, print_table
+from benchmarking import BareRate, Plain, print_table
 from cyclopts import App, Parameter
-from peers import PEERS, batched_square_rate, run_peer
+from peers import PEERS, run_batched_square, run_peer
 from torch import Tensor
 
 import evo_attack as ea
@@ -95,21 +95,16 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
             add(column, torch.tensor([float(row[column] or "inf") for row in table]))
         if 0 < peer_images < len(labels):
             run_ours(peer_images)
-        plain = Plain(loaded)
-        for name in PEERS.get(method.name, ()) if peer_images else ():
+        plain, for_peers = Plain(loaded), (pixels[:peer_images], labels[:peer_images])
+        for name, peer in PEERS.get(method.name, {}).items() if peer_images else ():
             np.random.seed(seed)
             torch.manual_seed(seed)
-            run_peer(name, plain, method, pixels[:1], labels[:1], budget=1)  # its imports
-            began = now()
-            outcome = run_peer(
-                name, plain, method, pixels[:peer_images], labels[:peer_images], budget
-            )
-            add(name, *outcome, now() - began)
+            run_peer(peer, plain, method, pixels[:1], labels[:1], budget=1)  # its imports
+            add(name, *run_peer(peer, plain, method, *for_peers, budget))
 
         if peer_images and method.name in ("linf", "l2"):
-            rate = batched_square_rate(
-                plain, method, pixels[:peer_images], labels[:peer_images], budget
-            )
+            _, queries, seconds = run_batched_square(plain, method, *for_peers, budget, seconds=10)
+            rate = queries / seconds
             print(f"torchattacks Square, on all of those images at once: {rate:,.0f} a second")
         print(f"{method} on {model}, {plain.device}; the bare model does {bare.rate:,.0f} a second")
         print_table(["Attack", "Searches", *marks, "Seconds", "Per second", "Of bare"], rows)

@@ -1,14 +1,11 @@
 """Large jobs: growth with the number of images, memory, the cost of checkpoints, and workers."""
 
-import json
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarking import timed_command
 from cyclopts import App
 from torch import Tensor
 
@@ -20,17 +17,6 @@ from evo_attack.runs.journal import Journal
 from evo_attack.settings import EngineSettings
 
 app = App(help=__doc__)
-
-
-def timed_command(*arguments: object) -> tuple[float, float, dict]:
-    """The seconds, peak gigabytes and summary of an `evo-attack` command."""
-    with TemporaryDirectory() as out:
-        words = [sys.executable, "-m", "evo_attack", *map(str, arguments), "--json", "--out", out]
-        began = time.perf_counter()
-        process = subprocess.Popen(words, stdout=subprocess.PIPE)
-        printed = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-        return time.perf_counter() - began, usage.ru_maxrss / 2**20, json.loads(printed)
 
 
 @app.command

@@ -1,8 +1,14 @@
 """What the benchmarks share: a model as the peers take it, and its speed on its own."""
 
 import copy
+import json
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Iterable, Sequence
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from rich import box
@@ -35,6 +41,14 @@ class Plain(nn.Module):
         inputs = images * self.scale + self.shift if self.normalise else images
         scores = self.network(arranged(inputs, self.layout))
         return torch.as_tensor(getattr(scores, "logits", scores))
+
+
+def art_classifier(model: nn.Module, images: Tensor, classes: int | None = None) -> Any:
+    from art.estimators.classification import PyTorchClassifier
+
+    classes = classes or model(images[:1]).shape[1]
+    shape = tuple(images.shape[1:])
+    return PyTorchClassifier(model, nn.CrossEntropyLoss(), shape, classes, clip_values=(0.0, 1.0))
 
 
 def now() -> float:
@@ -88,6 +102,17 @@ class BareRate:
     @property
     def rate(self) -> float:
         return self.images / self.seconds
+
+
+def timed_command(*arguments: object) -> tuple[float, float, dict]:
+    """The seconds, peak gigabytes and summary of an `evo-attack` command."""
+    with TemporaryDirectory() as out:
+        words = [sys.executable, "-m", "evo_attack", *map(str, arguments), "--json", "--out", out]
+        began = time.perf_counter()
+        process = subprocess.Popen(words, stdout=subprocess.PIPE)
+        printed = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+        return time.perf_counter() - began, usage.ru_maxrss / 2**20, json.loads(printed)
 
 
 def print_table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> None:

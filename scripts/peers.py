@@ -3,16 +3,21 @@
 pip install adversarial-robustness-toolbox && pip install --no-deps torchattacks
 """
 
+import heapq
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from benchmarking import Plain, now
+from benchmarking import Plain, art_classifier, now
+from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 import evo_attack as ea
 from evo_attack.methods import Method
+from evo_attack.oracle import default_batch_size
 
 
 class _Finished(Exception):
@@ -22,24 +27,28 @@ class _Finished(Exception):
 class Witness(nn.Module):
     """Counts one image's queries, and ends its attack at the first success or at the budget."""
 
-    def __init__(self, model: Plain, budget: int) -> None:
+    def __init__(self, model: Plain, label: int, budget: int) -> None:
         super().__init__()
-        self.model, self.budget, self.received = model, budget, 0
-
-    def watch(self, label: int) -> None:
-        self.label, self.spent, self.fooled_at = label, 0, float("inf")
+        self.model, self.label, self.budget = model, label, budget
+        self.spent, self.fooled_at = 0, math.inf
 
     def forward(self, images: Tensor) -> Tensor:
         images = images[: self.budget - self.spent]
-        scores = self.model(images)
+        scores = _in_batches(self.model, images)
         wrong = (scores.argmax(1) != self.label).nonzero()
         if len(wrong):
             self.fooled_at = self.spent + int(wrong[0]) + 1
         self.spent += len(images)
-        self.received += len(images)
         if len(wrong) or self.spent >= self.budget:
             raise _Finished
+        getcurrent().parent.switch()
         return scores
+
+
+def _in_batches(model: Plain, images: Tensor) -> Tensor:
+    """Of our size, so that no peer is slowed by batches that overflow the cache."""
+    size = default_batch_size(images.shape[1:], model.device)
+    return torch.cat([model(batch) for batch in images.split(size)])
 
 
 def _torchattacks_pixel(
@@ -47,17 +56,14 @@ def _torchattacks_pixel(
 ) -> None:
     import torchattacks
 
-    attack = torchattacks.OnePixel(witness, method.pixels, witness.budget, population)
+    attack = torchattacks.OnePixel(witness, method.pixels, witness.budget, population, population)
     attack(image, torch.tensor([witness.label]))
 
 
 def _art_pixel(witness: Witness, method: ea.Pixel, image: Tensor, classes: int) -> None:
     from art.attacks.evasion import PixelAttack
-    from art.estimators.classification import PyTorchClassifier
 
-    classifier = PyTorchClassifier(
-        witness, nn.CrossEntropyLoss(), tuple(image.shape[1:]), classes, clip_values=(0.0, 1.0)
-    )
+    classifier = art_classifier(witness, image, classes)
     attack = PixelAttack(classifier, th=method.pixels, es=1, max_iter=witness.budget)
     attack.generate(image.cpu().numpy(), torch.eye(classes)[[witness.label]].numpy())
 
@@ -86,35 +92,77 @@ PEERS: dict[str, dict[str, Callable[..., None]]] = {
 }
 
 
+class Outcome(NamedTuple):
+    """`fooled_at` is the query that fooled each image, or infinity."""
+
+    fooled_at: Tensor
+    queries: int
+    seconds: float
+
+
 @torch.no_grad()
 def run_peer(
-    name: str, model: Plain, method: Method, images: Tensor, labels: Tensor, budget: int
-) -> tuple[Tensor, int]:
-    """The query that fooled each image (infinity if none did), and the queries in all."""
-    witness, fooled_at = Witness(model, budget).eval(), []
+    peer: Callable[..., None],
+    model: Plain,
+    method: Method,
+    images: Tensor,
+    labels: Tensor,
+    budget: int,
+    enough: float = math.inf,
+    seconds: float = math.inf,
+) -> Outcome:
+    """Attack each image on its own, until `enough` are fooled or the `seconds` are up.
+
+    The image with the fewest queries always goes next. So the time to `enough` is that of a user
+    who had guessed the least budget that gets there.
+    """
     images = images.to(model.device) / 255
     classes = model(images[:1]).shape[1]
-    for image, label in zip(images.split(1), labels.tolist(), strict=True):
-        witness.watch(label)
+    witnesses = [Witness(model, label, budget).eval() for label in labels.tolist()]
+
+    def attack(place: int) -> None:
         with suppress(_Finished):
-            PEERS[method.name][name](witness, method, image, classes)
-        fooled_at.append(witness.fooled_at)
-    return torch.tensor(fooled_at), witness.received
+            peer(witnesses[place], method, images[place, None], classes)
+
+    turns = [(0, place, greenlet(partial(attack, place))) for place in range(len(images))]
+    fooled, began = 0, now()
+    while turns and fooled < enough and now() - began < seconds:
+        _, place, search = heapq.heappop(turns)
+        search.switch()
+        fooled += witnesses[place].fooled_at < math.inf
+        if not search.dead:
+            heapq.heappush(turns, (witnesses[place].spent, place, search))
+    took = now() - began
+    for *_, search in turns:
+        search.throw()
+    fooled_at = torch.tensor([float(witness.fooled_at) for witness in witnesses])
+    return Outcome(fooled_at, sum(witness.spent for witness in witnesses), took)
 
 
 @torch.no_grad()
-def batched_square_rate(
-    model: Plain, method: Method, images: Tensor, labels: Tensor, budget: int
-) -> float:
-    """Square batches across images, which a `Witness` prevents; this is its real speed."""
-    received, began = 0, now()
+def run_batched_square(
+    model: Plain,
+    method: Method,
+    images: Tensor,
+    labels: Tensor,
+    budget: int,
+    enough: float = math.inf,
+    seconds: float = math.inf,
+) -> Outcome:
+    """Square batches across images, which a `Witness` prevents. It drops those that it fools."""
+    sizes: list[int] = []
 
-    def count(_: nn.Module, inputs: tuple[Tensor], __: Tensor) -> None:
-        nonlocal received
-        received += len(inputs[0])
-        if now() - began > 10:
-            raise _Finished
+    class Counting(nn.Sequential):
+        def forward(self, batch: Tensor) -> Tensor:
+            sizes.append(len(batch))
+            if len(images) - len(batch) >= enough or now() - began > seconds:
+                raise _Finished
+            return _in_batches(model, batch)
 
-    with model.register_forward_hook(count), suppress(_Finished):
-        square(model, method, budget)(images / 255, labels)
-    return received / (now() - began)
+    began = now()
+    with suppress(_Finished):
+        changed = square(Counting(model), method, budget)(images / 255, labels)
+        sizes.append(int((_in_batches(model, changed).argmax(1).cpu() == labels).sum()))
+    calls = (torch.tensor(sizes)[:, None] > torch.arange(len(images))).sum(0).float()
+    fooled_at = calls.where(torch.arange(len(images)) >= sizes[-1], torch.inf)
+    return Outcome(fooled_at, sum(sizes[:-1]), now() - began)

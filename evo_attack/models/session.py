@@ -56,14 +56,9 @@ class Session:
 
         A `Backend` cuts them into batches itself, and reports what it sends again.
         """
-        inputs, network = self._prepared(images), self.model.network
+        inputs = self._prepared(images)
         try:
-            if isinstance(network, Backend):
-                array, step = network.converted(inputs.cpu().numpy()), batch_size or len(images)
-                batches = [array[start : start + step] for start in range(0, len(array), step)]
-                parts = network.answer(batches, resend or (lambda count, cause: None))
-            else:
-                parts = [(len(images), self._call(inputs.to(self.network_device, self._dtype)))]
+            parts = self._forward(inputs, batch_size or len(images), resend)
         except (EvoAttackError, QueriesExhausted):
             raise
         except Exception as error:
@@ -82,6 +77,16 @@ class Session:
         wide = scores.dtype in (torch.float64, torch.int64, torch.int32)
         # A copy, since a network may write its next answer into the same memory.
         return scores.to(self.device, torch.float64 if wide else torch.float32, copy=True)
+
+    def _forward(
+        self, inputs: Tensor, batch_size: int, resend: Resend | None
+    ) -> list[tuple[int, Any]]:
+        network = self.model.network
+        if not isinstance(network, Backend):
+            return [(len(inputs), self._call(inputs.to(self.network_device, self._dtype)))]
+        array = network.converted(inputs.cpu().numpy())
+        batches = [array[start : start + batch_size] for start in range(0, len(array), batch_size)]
+        return network.answer(batches, resend or (lambda count, cause: None))
 
     def _prepared(self, images: Tensor) -> Tensor:
         # Always a fresh tensor: a network may change its input in place.
