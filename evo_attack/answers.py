@@ -92,10 +92,10 @@ class Reading:
         if self.kind == "log-probabilities":
             # Here minus infinity is an honest zero.
             outputs = outputs.where((outputs != -torch.inf) | outputs.isinf().all(1, True), ABSENT)
-        valid = outputs.isfinite().all(1)
+        valid = outputs.abs().amax(1) < torch.inf
         if self._may_be_probabilities:
             outputs = outputs.clamp(min=_LEAST_PROBABILITY).log()
-        return Answers(outputs.where(valid[:, None], 0), self.kind != "logits", valid)
+        return Answers(outputs.masked_fill(~valid[:, None], 0), self.kind != "logits", valid)
 
 
 def _look_like_probabilities(outputs: Tensor) -> Tensor:

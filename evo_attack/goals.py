@@ -25,8 +25,8 @@ class Goal:
     def margin(self, scores: Tensor) -> Tensor:
         """Positive exactly where the model is fooled. A tie is no success."""
         own, others = _split(scores, self.classes)
-        lead = own - others.amax(1)
-        return lead if self.targeted else -lead
+        best_other = others.amax(1)
+        return own - best_other if self.targeted else best_other - own
 
     def odds(self, scores: Tensor) -> Tensor:
         """Ranks as the target's probability does, or minus the true class's, without saturating."""

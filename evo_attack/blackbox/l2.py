@@ -26,22 +26,24 @@ CMA_SIDE = 8
 
 def onto_sphere(images: Tensor, directions: Tensor, eps: float) -> Tensor:
     """Each uint8 image moved along its direction, as far as eps allows on the 8-bit grid."""
-    pixels, radius = images.float(), 255 * eps * (1 - 1e-6)
-    change = radius * F.normalize(directions.flatten(1)).view_as(pixels)
-    best = change.trunc()  # never longer than the radius
-    scale = torch.ones_like(pixels[:, :1, :1, :1])
-    longest, fitting, too_long = 0 * scale, scale / 8, scale * 8
+    pixels, radius = images.flatten(1).float(), 255 * eps * (1 - 1e-6)
+    change = F.normalize(directions.flatten(1)).mul_(radius)
+    darkest, brightest, tried = -pixels, 255 - pixels, torch.empty_like(pixels)
+
+    def on_the_grid(scale: Tensor) -> Tensor:
+        return torch.mul(change, scale, out=tried).round_().clamp_(darkest, brightest)
+
+    scale = torch.ones_like(pixels[:, :1])
+    fitting, too_long = scale / 8, scale * 8
     for _ in range(6):
-        tried = (pixels + scale * change).round_().clamp_(0, 255).sub_(pixels)
-        length = tried.flatten(1).norm(dim=1).view_as(scale)
+        length = on_the_grid(scale).norm(dim=1, keepdim=True)
         fits = length <= radius
-        better = fits & (length > longest)
-        best, longest = tried.where(better, best), length.where(better, longest)
         fitting, too_long = scale.where(fits, fitting), too_long.where(fits, scale)
         # Length is proportional to scale, unless most values are below one level: then bisect.
-        scale = scale * 0.998 * radius / length
+        scale = scale * (0.998 * radius) / length
         scale = scale.where((scale > fitting) & (scale < too_long), (fitting * too_long).sqrt())
-    return shifted(images, best.short())
+    # Rounding at most doubles a value, so the first `fitting`, never tried, fits too.
+    return on_the_grid(fitting).add_(pixels).to(torch.uint8).view_as(images)
 
 
 class SlopeFollowing(Search):
@@ -70,9 +72,7 @@ class SlopeFollowing(Search):
         return strokes
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        return shifted(
-            self.parent.index_select(0, genes[:, OWNER].long()), self._probes(genes).short()
-        )
+        return shifted(self.parent.index_select(0, genes[:, OWNER].long()), self._probes(genes))
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         slopes = fitness[:, 1:] - fitness[:, :1]
@@ -82,15 +82,17 @@ class SlopeFollowing(Search):
         self.direction *= FADE ** (genes.shape[1] / (1 + self.queries / 100))
         # A few children at a time, so that the probes of a whole unit are never held at once.
         for some, weights in zip(genes[:, 1:].split(8, 1), slopes.split(8, 1), strict=True):
-            probes = self._probes(some.flatten(0, 1)).view(*weights.shape, -1)
+            probes = self._probes(some.flatten(0, 1)).view(*weights.shape, -1).float()
             self.direction.view(len(genes), 1, -1).baddbmm_(weights[:, None], probes)
         self.parent = onto_sphere(self.originals, self.direction, self.eps)
         self.queries += genes.shape[1]
 
     def _probes(self, strokes: Tensor) -> Tensor:
-        wave, colour = self.strokes.waves(strokes)
-        wave = F.normalize((wave * self.strokes.windows(strokes)).flatten(1)).view_as(wave)
-        return wave.mul_(self.probe_length / math.sqrt(self.channels)).round_() * colour
+        """int16 (N, C, H, W) levels."""
+        wave = self.strokes.phases(strokes).float().mul_(math.tau / 256).cos_()
+        length = wave.mul_(self.strokes.windows(strokes)).norm(dim=(2, 3), keepdim=True)
+        wave *= self.probe_length / math.sqrt(self.channels) / length.clamp_(min=1e-3)
+        return wave.round_().short() * self.strokes.colours(strokes).short()
 
 
 class CoarseCma(StockStrategies):

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from evo_attack.blackbox.strokes import HEIGHT, OWNER, Strokes
-from evo_attack.evolve.operators import brood_size, pick
+from evo_attack.evolve.operators import brood_size
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
 from evo_attack.image_format import Shape
@@ -20,7 +20,7 @@ FLIP_SHARE = 0.3
 
 
 def shifted(images: Tensor, change: Tensor) -> Tensor:
-    return (images.short() + change).clamp_(0, 255).to(torch.uint8)
+    return images.short().add_(change).clamp_(0, 255).to(torch.uint8)
 
 
 class StrokeSearch(Search):
@@ -71,12 +71,16 @@ class StrokeSearch(Search):
                 genes, change.clamp(min=0) * (1 + self.queries / AREA_HALF_LIFE), known
             )
         gains, best = change.topk(math.ceil(brood / 3))
-        parents = self.signs
+        # Ties are kept, to drift across scores that are flat or rounded.
+        kept = gains >= (0 if self.queries else -torch.inf)
+        parents = self.signs.clone() if brood > 1 else self.signs
         for rank in reversed(range(best.shape[1])):
-            child = self.strokes.painted(parents, pick(genes, best[:, rank]))
-            # Ties are kept, to drift across scores that are flat or rounded.
-            kept = (gains[:, rank] >= 0) | (self.queries == 0)
-            self.signs = child.where((child != parents) & kept.view(-1, 1, 1, 1), self.signs)
+            if len(searches := kept[:, rank].nonzero()[:, 0]):
+                before = parents.index_select(0, searches)
+                after = self.strokes.painted(before, genes[searches, best[searches, rank]])
+                if brood > 1:  # the other strokes stay where this one changes nothing
+                    after = after.where(after != before, self.signs.index_select(0, searches))
+                self.signs[searches] = after
         self.fitness = self.fitness.maximum(fitness.amax(1))
         self.queries += brood
 
@@ -87,4 +91,4 @@ class SignedNoise(StrokeSearch):
         self.levels = method.bound
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        return shifted(images, self.canvases(genes).short() * self.levels)
+        return shifted(images, self.canvases(genes).short().mul_(self.levels))

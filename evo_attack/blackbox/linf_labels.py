@@ -11,8 +11,8 @@ import torch
 from torch import Generator, Tensor
 
 from evo_attack.blackbox.linf import shifted
-from evo_attack.blackbox.strokes import HEIGHT, OWNER, Strokes
-from evo_attack.evolve.operators import uniform
+from evo_attack.blackbox.strokes import FLIPS, HEIGHT, OWNER, SIZE, Strokes
+from evo_attack.evolve.operators import brood_size, uniform
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
 from evo_attack.goals import Goal
@@ -41,7 +41,8 @@ class ShrinkingRadius(Search):
 
     def __init__(self, method: Linf, referee: Referee, generator: Generator) -> None:
         super().__init__(referee, generator)
-        shape, self.levels, self.queries = referee.oracle.shape, method.bound, 0
+        shape, self.levels = referee.oracle.shape, method.bound
+        self.queries = self.generations = 0
         self.signs = torch.zeros(self.searches, *shape, dtype=torch.int8, device=generator.device)
         self.strokes = Strokes(self.searches, shape, generator)
         self.run = torch.zeros_like(referee.clean_fitness())
@@ -51,35 +52,44 @@ class ShrinkingRadius(Search):
         self.toolbox.register("mutate", self.strokes.draw)
 
     def generate(self) -> Tensor:
-        lost = self.radius.isinf()[:, None]
-        area = FIRST_AREA / (1 + self.queries / AREA_HALF_LIFE)
-        strokes = self.toolbox.mutate(1, area=math.inf)
-        if self.queries >= WHOLE_STROKES:
-            small = self.toolbox.mutate(1, area=area, flips=FLIP_SHARE)
-            strokes = strokes.where(lost[:, :, None], small)
+        # Late strokes seldom succeed, so little is lost by trying several at once.
+        brood, lost = brood_size(self.queries // 4, most=8), self.radius.isinf()[:, None]
+        if self.queries < WHOLE_STROKES:
+            strokes = self.toolbox.mutate(brood, area=math.inf)
+        else:
+            area = FIRST_AREA / (1 + self.queries / AREA_HALF_LIFE)
+            strokes = self.toolbox.mutate(brood, area=area, flips=FLIP_SHARE)
+            strokes[:, :, SIZE].masked_fill_(lost[:, :, None], math.inf)
+            strokes[:, :, FLIPS].masked_fill_(lost, 0)
         strokes[:, :, HEIGHT].masked_fill_(self.run[:, None] > 0, 0)
         stride = FIRST_STRIDE / (1 + self.queries / STRIDE_HALF_LIFE) * GROWTH ** self.run[:, None]
-        radius = (self.radius[:, None] * (-stride).exp()).masked_fill(lost, self._opening_radius())
-        return torch.cat([strokes, radius.clamp(min=self.levels)[:, :, None]], 2)
+        radius = (self.radius[:, None] / stride.exp_()).masked_fill_(lost, self._opening_radius())
+        return torch.cat([strokes, radius.clamp_(min=self.levels)[:, None].expand(-1, brood, 1)], 2)
+
+    def evaluate(self, genes: Tensor) -> Tensor:
+        wanted = genes[:, :, HEIGHT] > 0
+        wanted[:, 0] = True  # the others would repeat a child that has no stroke
+        return self.referee.evaluate(genes, self.toolbox.render, self.measure, wanted)
 
     def _opening_radius(self) -> float:
         """It grows until something fools. If even the largest fails, half the tries are at eps."""
         if self.queries < 20:
             return min(255, self.levels * 1.5**self.queries)
-        return 255 if self.queries % 2 else self.levels
+        return 255 if self.generations % 2 else self.levels
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         signs = self.strokes.painted(self.signs.index_select(0, genes[:, OWNER].long()), genes)
         return shifted(images, signs * (genes[:, RADIUS].view(-1, 1, 1, 1) + self.dither).short())
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        fooled, stroke = fitness[:, 0] > 0, genes[:, 0]
-        tried = (self.run == 0) & self.radius.isfinite()
-        self.strokes.learn(genes, fooled[:, None].float(), tried[:, None])
-        self.signs = self.strokes.painted(self.signs, stroke).where(
-            fooled.view(-1, 1, 1, 1), self.signs
-        )
-        self.radius = stroke[:, RADIUS].where(fooled, self.radius)
+        tried = (genes[:, :, HEIGHT] > 0) & (self.radius < torch.inf)[:, None]
+        self.strokes.learn(genes, (fitness > 0).float(), tried)
+        fooled, best = (fitness > 0).max(1)
+        if len(searches := fooled.nonzero()[:, 0]):
+            stroke = genes[searches, best[searches]]
+            self.signs[searches] = self.strokes.painted(self.signs[searches], stroke)
+            self.radius[searches] = stroke[:, RADIUS]
         # At the bound a success has either been confirmed, or was undone and needs a new stroke.
         self.run = (self.run + 1) * (fooled & (self.radius > self.levels))
-        self.queries += 1
+        self.queries += genes.shape[1]
+        self.generations += 1

@@ -88,5 +88,6 @@ class MovingPatch(StrokeSearch):
         # A place is worth its effect on the model, beside the best place's.
         effects = (fitness - self.clean[:, None]).abs() / (self.fitness - self.clean).abs()[:, None]
         known = effects.isfinite()
-        self.places.learn(genes[:, :, PLACE], (2 * effects).clamp(max=3).where(known, 0), known)
+        rewards = (2 * effects).clamp_(max=3).masked_fill_(~known, 0)
+        self.places.learn(genes[:, :, PLACE], torch.stack([rewards, known], 2))
         self.queries += genes.shape[1]

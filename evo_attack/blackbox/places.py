@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from evo_attack.evolve.operators import gaussian_kernel, uniform
+from evo_attack.evolve.operators import gaussian_kernel, uniform, weighted_draw
 from evo_attack.evolve.search import PerSearch
 
 MOST_CELLS = 32
@@ -15,7 +15,7 @@ DOUBT = 0.5
 class Places(PerSearch):
     """A prior that favours the centre, times the kernel-weighted mean of the rewards nearby."""
 
-    per_search = ("reward", "weight")
+    per_search = ("tallies",)
 
     def __init__(
         self, searches: int, sides: tuple[int, int], generator: Generator, centre_weight: float
@@ -23,21 +23,26 @@ class Places(PerSearch):
         device, self.generator = generator.device, generator
         cells = [min(side, MOST_CELLS) for side in sides]
         self._cells = torch.tensor(cells, device=device)
-        self._kernels = [gaussian_kernel(count, REACH * count, device) for count in cells]
+        self._corners = torch.cartesian_prod(*(torch.arange(n, device=device) / n for n in cells))
+        self._down, self._across = (gaussian_kernel(n, REACH * n, device) for n in cells)
         down, across = (torch.linspace(-1, 1, count, device=device) ** 2 for count in cells)
         self._prior = (-centre_weight * (down[:, None] + across)).exp()
-        self.reward, self.weight = torch.zeros(2, searches, *cells, device=device)
+        # The sums of the rewards and of their weights.
+        self.tallies = torch.full((searches, 2, *cells), DOUBT, device=device)
 
     def draw(self, count: int, greed: float = 1) -> Tensor:
         """(searches, count, 2) rows and columns, as shares of the sides."""
-        odds = ((self.reward + DOUBT) / (self.weight + DOUBT)) ** greed * self._prior
-        cells = odds.flatten(1).multinomial(count, replacement=True, generator=self.generator)
-        corners = torch.stack([cells // odds.shape[2], cells % odds.shape[2]], 2)
-        return (corners + uniform(self.generator, *corners.shape)) / self._cells
+        odds = torch.div(*self.tallies.unbind(1))
+        odds = (odds if greed == 1 else odds.pow_(greed)).mul_(self._prior)
+        chances = uniform(self.generator, len(odds), count, 3)
+        cells = weighted_draw(odds.flatten(1), chances[:, :, 0])
+        return self._corners[cells].addcdiv_(chances[:, :, 1:], self._cells)
 
-    def learn(self, places: Tensor, rewards: Tensor, known: Tensor) -> None:
-        """Rewards are (searches, count), and 1 on average."""
-        rows, columns = (places * self._cells).long().minimum(self._cells - 1).unbind(2)
-        down, across = self._kernels[0][rows].mT, self._kernels[1][columns] * known[:, :, None]
-        self.reward.baddbmm_(down, across * rewards[:, :, None])
-        self.weight.baddbmm_(down, across)
+    def learn(self, places: Tensor, lessons: Tensor) -> None:
+        """`lessons` are (searches, count, 2): a reward that is 1 on average, and a weight of 1.
+
+        Both are 0 where there was no answer.
+        """
+        rows, columns = (places * self._cells).long().clamp_(max=self._cells - 1).unbind(2)
+        down = (lessons[..., None] * self._down[rows[:, :, None]]).flatten(2)
+        self.tallies.flatten(1, 2).baddbmm_(down.mT, self._across[columns])

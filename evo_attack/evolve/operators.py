@@ -3,6 +3,8 @@
 Each operator is a plain function that takes its random generator and leaves its inputs alone.
 """
 
+import math
+
 import torch
 from torch import Generator, Tensor
 
@@ -22,6 +24,25 @@ def integers(generator: Generator, below: int, *shape: int) -> Tensor:
 def gumbel(generator: Generator, *shape: int) -> Tensor:
     """Added to log-weights, it makes their top k a weighted draw without replacement."""
     return -(-uniform(generator, *shape).clamp_(min=1e-20).log()).log()
+
+
+def weighted_draw(odds: Tensor, chances: Tensor) -> Tensor:
+    """Indices into the last axis of positive `odds`, one for each uniform number in `chances`.
+
+    `multinomial` would draw a random number for every index.
+    """
+    totals = odds.cumsum(-1)
+    return torch.searchsorted(totals, chances * totals[..., -1:])
+
+
+def chosen_places(generator: Generator, count: int, rate: float) -> Tensor:
+    """Each place below `count` with probability `rate`, at the cost of the chosen ones alone."""
+    if rate >= 1:
+        return torch.arange(count, device=generator.device)
+    enough = int(count * rate + 8 * math.sqrt(count * rate)) + 8
+    gaps = uniform(generator, enough).log_().div_(math.log1p(-rate)).clamp_(max=count)
+    places = gaps.long().add_(1).cumsum_(0).sub_(1)
+    return places[: int(torch.searchsorted(places, count))]
 
 
 def gaussian_kernel(side: int, reach: float, device: torch.device) -> Tensor:
@@ -70,10 +91,12 @@ def select_pairwise(
     return children.where(each_gene, parents), child_fitness.where(wins, parent_fitness)
 
 
-def mutate_polynomial(genes: Tensor, generator: Generator, rate: float, index: float) -> Tensor:
-    """Move each gene with probability `rate`, and clip to [0, 1]. Larger `index`, smaller steps."""
-    # A draw below `rate` is uniform again once divided by it, so one draw serves both purposes.
-    draws = uniform(generator, *genes.shape).mul_(2 / rate).sub_(1)
-    steps = (1 - draws.abs()).clamp_(min=1e-9 ** min(1, index + 1)).pow_(1 / (index + 1))
-    steps.neg_().add_(1)
-    return steps.copysign_(draws).mul_(draws < 1).add_(genes).clamp_(0, 1)
+def mutate_polynomial(levels: Tensor, generator: Generator, rate: float, index: float) -> Tensor:
+    """Move each uint8 gene with probability `rate`. Larger `index`, smaller steps."""
+    children = levels.clone(memory_format=torch.contiguous_format)
+    places = chosen_places(generator, levels.numel(), rate)
+    draws = uniform(generator, len(places)).sub_(0.5)
+    kept = draws.abs().mul_(2).log_().div_(index + 1).clamp_(min=-20).exp_()
+    moved = kept.mul_(-255).add_(255).copysign_(draws).add_(children.view(-1).gather(0, places))
+    children.view(-1).scatter_(0, places, moved.round_().clamp_(0, 255).to(torch.uint8))
+    return children

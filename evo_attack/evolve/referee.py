@@ -54,8 +54,8 @@ class Referee:
         self._strength = torch.full_like(self._clean_margin, -torch.inf)
         self._margin = torch.zeros_like(self._clean_margin)
         self._predicted = torch.zeros_like(goal.classes)
-        self._margin_kind = oracle.reading.kind
-        self.active = active[self._can_go_on(active)]
+        self._margin_kind, self._unconfirmed = oracle.reading.kind, False
+        self.active = active[self._can_go_on()[active]]
         # Rounded scores may show no second class, and then give a search nothing to climb.
         lone = ((self.clean.scores > ABSENT + 1).sum(1) == 1) & self.clean.normalised
         self.coarse = bool(lone[active].sum() > len(active) / 4)
@@ -92,21 +92,20 @@ class Referee:
         fitness = torch.full(wanted.shape, -torch.inf, device=genes.device)
         granted = self.oracle.grant(self.active, wanted, self.reserve).nonzero()
         for start in range(0, len(granted), self.oracle.chunk_size):
-            search, child = granted[start : start + self.oracle.chunk_size].T
+            search, child = granted[start : start + self.oracle.chunk_size].unbind(1)
             rows = self.active[search]
             candidates = render(self.originals.index_select(0, rows), genes[search, child])
             answers = self.oracle.ask(candidates, rows)
             self.consider(candidates, rows, answers)
             values = measure(self.goal[rows], answers.scores).float()
-            fitness[search, child] = values.where(answers.valid, -torch.inf)
+            fitness[search, child] = values.masked_fill(~answers.valid, -torch.inf)
         return fitness
 
     def consider(self, candidates: Tensor, rows: Tensor, answers: Answers) -> None:
         """Keep each row's best fooling candidate within the bound, the first of a tie."""
         margin = self.goal[rows].margin(answers.scores)
-        self.saw_invalid |= self._any_per_row(rows, ~answers.valid)
-        change = (margin - self._clean_margin[rows]).abs()
-        self.moved |= self._any_per_row(rows, answers.valid & (change > 0))
+        self.saw_invalid.index_add_(0, rows, ~answers.valid)
+        self.moved.index_add_(0, rows, answers.valid & (margin != self._clean_margin[rows]))
         fooling = (answers.valid & (margin > 0)).nonzero()[:, 0]
         if len(fooling) == 0:
             return
@@ -121,6 +120,7 @@ class Referee:
         first = torch.full_like(self._predicted, len(rows))
         first.scatter_reduce_(0, rows[winners], winners, "amin")
         winners = first[first < len(rows)]
+        self._unconfirmed = True
         self._strength, self._margin_kind = best, self.oracle.reading.kind
         self._candidate[rows[winners]] = candidates[winners]
         self._margin[rows[winners]] = margin[winners].to(self._margin.dtype)
@@ -139,20 +139,29 @@ class Referee:
 
     def _retire(self) -> Tensor | None:
         """Confirm what is due. If any search leaves, return the places of those that stay."""
-        rows, ended = self.active, self.exhausted[self.active]
-        strength = self._strength[rows]
-        due = strength > -torch.inf
-        if self.goal.confidence is not None:
-            due &= (strength.exp() >= self.goal.confidence) | ended | ~self._can_go_on(rows)
-        self._confirm(rows[due])
-        won = self._bound[rows] < 1 if self.method.shrinks else self.fooled[rows]
-        staying = (~won & ~ended & self._can_go_on(rows)).nonzero()[:, 0]
-        self.active = rows[staying]
-        return staying if len(staying) < len(rows) else None
+        rows = self.active
+        if self._unconfirmed:
+            self._confirm(rows[self._due()[rows]])
+            self._unconfirmed = bool(self._strength.amax() > -torch.inf)
+        won = self._bound < 1 if self.method.shrinks else self.fooled
+        goes_on = (self._can_go_on() & ~(won | self.exhausted))[rows]
+        if goes_on.all():
+            return None
+        self.active = rows[goes_on]
+        return goes_on.nonzero()[:, 0]
 
-    def _can_go_on(self, rows: Tensor) -> Tensor:
-        return (self.oracle.remaining(rows) > self.reserve) & (
-            self.oracle.left_in_run > self.reserve
+    def _due(self) -> Tensor:
+        """Per row, whether its candidate is to be confirmed now."""
+        due = self._strength > -torch.inf
+        if self.goal.confidence is None:
+            return due
+        sure = self._strength.exp() >= self.goal.confidence
+        return due & (sure | self.exhausted | ~self._can_go_on())
+
+    def _can_go_on(self) -> Tensor:
+        oracle = self.oracle
+        return oracle.spent < (
+            oracle.budget - self.reserve if oracle.left_in_run > self.reserve else 0
         )
 
     def _confirm(self, rows: Tensor) -> None:
@@ -174,11 +183,8 @@ class Referee:
             held = answers.valid & (margin > 0) & (not self.oracle.varies)
         held = held.nonzero()[:, 0]
         rows, candidates = rows[held], candidates[held]
-        self.fooled[rows], self.outputs[rows], self.adversarial[rows] = (
-            True,
-            outputs[held],
-            candidates,
-        )
+        self.fooled[rows] = True
+        self.outputs[rows], self.adversarial[rows] = outputs[held], candidates
         if self.method.shrinks:
             self._bound[rows] = self.method.distance(self.originals[rows], candidates).double() - 1
 
@@ -196,6 +202,3 @@ class Referee:
         # With several outputs and no confidence to reach, every reading gives the same verdicts.
         matters = self.oracle.columns == 1 or self.goal.confidence is not None
         return self.oracle.varies, self.oracle.reading.kind if matters else None
-
-    def _any_per_row(self, rows: Tensor, flags: Tensor) -> Tensor:
-        return torch.zeros_like(self._predicted).index_add_(0, rows, flags.long()) > 0

@@ -17,8 +17,7 @@ class DirectSearch(MapElites):
     def mutate(self, parents: Tensor) -> Tensor:
         # Below one value per image, most children would repeat their parents.
         rate = max(self.encoding.rate_at(self.curator.generation), 1 / parents[0].numel())
-        mutated = mutate_polynomial(parents / 255, self.generator, rate, self.encoding.step_index)
-        return mutated.mul_(255).round_().to(torch.uint8)
+        return mutate_polynomial(parents, self.generator, rate, self.encoding.step_index)
 
     def render(self, genomes: Tensor) -> Tensor:
         return genomes

@@ -45,16 +45,34 @@ def test_gumbel_noise_draws_in_proportion():
     assert torch.allclose(drawn.bincount() / 20_000, weights, atol=0.015)
 
 
+def test_weighted_draws_follow_each_rows_odds():
+    odds = torch.tensor([[1.0, 3, 6], [8, 1, 1]])
+    drawn = operators.weighted_draw(odds, operators.uniform(seeded(), 2, 20_000))
+    shares = torch.stack([row.bincount() / 20_000 for row in drawn])
+    assert torch.allclose(shares, odds / 10, atol=0.015)
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.5, 1])
+def test_every_place_is_chosen_independently_at_the_rate(rate):
+    generator, hits = seeded(), torch.zeros(4000, 10)
+    for row in hits:
+        row[operators.chosen_places(generator, 10, rate)] = 1
+    assert torch.allclose(hits.mean(0), torch.tensor(float(rate)), atol=0.03)
+    assert hits.sum(1).var() == pytest.approx(10 * rate * (1 - rate), rel=0.15)
+
+
 def test_polynomial_mutation_has_deaps_distribution_away_from_the_bounds():
-    ours = operators.mutate_polynomial(torch.full((40_000,), 0.5), seeded(), 0.3, 15)
+    parent = torch.full((40_000,), 128, dtype=torch.uint8)
+    ours = operators.mutate_polynomial(parent, seeded(), 0.3, 15)
     with private_global_generators(seed=0):
-        theirs = torch.tensor(mutPolynomialBounded([0.5] * 40_000, 15, 0, 1, 0.3)[0])
-    assert (ours != 0.5).float().mean() == pytest.approx(0.3, abs=0.01)
-    assert ks_2samp(ours[ours != 0.5], theirs[theirs != 0.5]).pvalue > 0.01
+        theirs = torch.tensor(mutPolynomialBounded(parent.tolist(), 15, 0, 255, 0.3)[0]).round()
+    assert (parent == 128).all()
+    assert abs((ours != 128).sum() - (theirs != 128).sum()) < 400
+    assert ks_2samp(ours[ours != 128], theirs[theirs != 128]).pvalue > 0.01
 
 
-@given(rate=st.floats(1e-6, 1), index=st.floats(-0.99, 100), seed=st.integers(0, 1000))
-def test_polynomial_mutation_stays_in_range(rate, index, seed):
-    genes = torch.tensor([0, 1, 0.5, -1e-6, 1 + 1e-6]).repeat(50)
-    mutated = operators.mutate_polynomial(genes, seeded(seed), rate, index)
-    assert ((mutated >= 0) & (mutated <= 1)).all()
+@given(rate=st.floats(1e-6, 1), seed=st.integers(0, 1000))
+def test_polynomial_mutation_stops_at_black_and_white(rate, seed):
+    genes = torch.tensor([0, 255], dtype=torch.uint8).repeat(50)
+    mutated = operators.mutate_polynomial(genes, seeded(seed), rate, index=200)
+    assert (mutated.int() - genes).abs().max() < 40
