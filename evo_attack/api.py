@@ -125,7 +125,7 @@ def attack(
     if not isinstance(method, Method):
         raise InputError(f"method must be a method such as Pixel(pixels=1), not {method!r}.")
     settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
-    engine = _engine(batch_size, device, compile, workers, scheduler)
+    engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "attack") as folder:
         model = load_model(model)
         source = _open(images, labels, model, limit)
@@ -173,10 +173,9 @@ def fool(
         classes: The classes to evolve, by number or name; by default all.
     """
     limits = FoolingLimits(budget, generations, confidence, max_queries)
-    engine = _engine(batch_size, device, compile, workers, scheduler)
-    return _fool(model, shape, encoding, classes, limits, engine, {seed: out}, customise, progress)[
-        0
-    ]
+    engine = EngineSettings(batch_size, device, compile, workers, scheduler)
+    paths = {seed: out}
+    return _fool(model, shape, encoding, classes, limits, engine, paths, customise, progress)[0]
 
 
 def fool_many(
@@ -199,8 +198,7 @@ def fool_many(
     if not seeds:
         raise InputError("seeds is empty.")
     limits = FoolingLimits(**{f.name: options.pop(f.name, None) for f in fields(FoolingLimits)})
-    device = options.pop("device", None)
-    engine = EngineSettings(device=None if device is None else str(device), **options)
+    engine = EngineSettings(**options)
     with run_folder(out, "seeds") as folder:
         paths = {seed: folder.path / f"seed-{seed}" if folder else None for seed in seeds}
         if folder:
@@ -262,7 +260,7 @@ def replay(
         raise InputError("Only saved images can be replayed: run with out=.")
     folder = RunFolder(path)
     folder.record()
-    return run_replay(folder, load_model(model), jpeg, _engine(batch_size, device, compile))
+    return run_replay(folder, load_model(model), jpeg, EngineSettings(batch_size, device, compile))
 
 
 def train(
@@ -317,7 +315,7 @@ def check(
     """
     model = load_model(model)
     source = None if images is None else _open(images, labels, model)
-    return run_check(model, source, _engine(batch_size, device, compile))
+    return run_check(model, source, EngineSettings(batch_size, device, compile))
 
 
 def compare(
@@ -358,19 +356,16 @@ def compare(
     else:
         raise InputError(f"methods must be Threats(...) or a list of methods, not {methods!r}.")
     settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
-    engine = _engine(batch_size, device, compile, workers, scheduler)
+    engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "comparison") as folder, shared_workers(engine) as engine:
         if isinstance(models, Mapping):
-            loaded = [replace(load_model(m), name=name, spec=None) for name, m in models.items()]
+            loaded = [replace(load_model(m), name=name) for name, m in models.items()]
         else:
-            loaded = [
-                load_model(m) for m in (models if isinstance(models, list | tuple) else [models])
-            ]
+            loaded = list(map(load_model, models if isinstance(models, list | tuple) else [models]))
         subjects = [(model, _open(images, labels, model, limit)) for model in loaded]
         given["target"] = target if isinstance(target, str | int) else None
-        comparison = CompareRun(subjects, entries, target, settings, engine, progress).run(
-            folder, given
-        )
+        run = CompareRun(subjects, entries, target, settings, engine, progress)
+        comparison = run.run(folder, given)
     return _presented(comparison)
 
 
@@ -396,7 +391,3 @@ def _plot(result: Any) -> "Figure":
 def _open(images: Any, labels: Any, model: Model, limit: int | None = None) -> ImageSource:
     with private_global_generators(seed=0):
         return open_images(images, labels, model.format, model.classes, limit)
-
-
-def _engine(batch_size: int | None, device: Any, *others: Any) -> EngineSettings:
-    return EngineSettings(batch_size, None if device is None else str(device), *others)

@@ -52,13 +52,9 @@ class Classes:
     def find(self, name: str) -> int | None:
         """The first class that a server's name for it, or else its number, stands for."""
         found = self._lookup.get(_key(name)) or self._lookup.get(_key(name.split(",")[0]))
-        return (
-            min(found)
-            if found
-            else int(name)
-            if name.isdecimal() and int(name) < len(self.names)
-            else None
-        )
+        if found:
+            return min(found)
+        return int(name) if name.isdecimal() and int(name) < len(self.names) else None
 
     def indices(self, written: Sequence[str], where: str) -> list[int]:
         """The class that each name or number stands for. `where` names their origin in errors."""

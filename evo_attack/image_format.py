@@ -1,8 +1,12 @@
 """What a model says about the images that it takes."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from evo_attack.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_SIDE = 4096
 Shape = tuple[int, int, int]
@@ -25,6 +29,11 @@ class ImageFormat:
     resize: int | tuple[int, int] | None = None
     interpolation: str = "bicubic"
     likely_channels: int | None = None
+
+
+def shape_of(images: "Tensor") -> Shape:
+    _, channels, height, width = images.shape
+    return channels, height, width
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

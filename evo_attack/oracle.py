@@ -8,60 +8,18 @@ import torch
 from torch import Tensor
 
 from evo_attack.answers import Answers, Reading
-from evo_attack.errors import InputError, ModelError, QueriesExhausted, is_out_of_memory
+from evo_attack.errors import ModelError, QueriesExhausted, is_out_of_memory
 from evo_attack.image_format import Shape
-from evo_attack.models.model import Model
+from evo_attack.models.batching import batch_size_for, default_batch_size
 from evo_attack.models.session import Session
+from evo_attack.recorder import Recorder
 from evo_attack.settings import Access, EngineSettings
 from evo_attack.tally import LOST, Tally
 
+UNLIMITED = 2**62
 Score = Callable[[Tensor], Tensor]
 Through = Callable[[Score, Tensor, int], Tensor]
 """Takes the call to the model, a batch and its offset, and returns the batch's outputs."""
-
-
-def default_batch_size(shape: Shape, device: torch.device) -> int:
-    """A power of two whose activations fit a CPU's cache, or fill a GPU."""
-    pixels, fewest, most = (2**16, 4, 1024) if device.type == "cpu" else (2**24, 8, 16384)
-    fitting = max(1, pixels // (shape[1] * shape[2]))
-    return min(max(1 << (fitting.bit_length() - 1), fewest), most)
-
-
-def batch_size_for(model: Model, shape: Shape, device: torch.device, engine: EngineSettings) -> int:
-    fewest, most = model.batch_limits
-    if model.remote:  # about a megabyte as binary
-        usual = min(max(2**16 // (shape[1] * shape[2]), 1), 32)
-    else:
-        usual = default_batch_size(shape, device if model.differentiable else torch.device("cpu"))
-    batch_size = engine.batch_size or max(usual, fewest)
-    if batch_size < fewest:
-        raise InputError(f"batch_size is {batch_size}; the model needs {fewest} a call.")
-    return min(batch_size, most or batch_size)
-
-
-class Recorder:
-    """Keeps what must outlive an interrupted oracle. This one keeps only the count, in memory.
-
-    Attributes:
-        sent: The images sent so far, by this oracle and by those that it succeeds.
-        pending: How many of their answers `replay` has yet to give.
-    """
-
-    sent = pending = 0
-    first: tuple[Tensor, Tensor] | None = None
-
-    def count(self, sent: int) -> None:
-        """Called before the images go out."""
-        self.sent = sent
-
-    def replay(self, images: Tensor) -> Tensor | None:
-        """Earlier outputs for the first few of these images, if there are any."""
-        return None
-
-    def record(self, images: Tensor, outputs: Tensor) -> None:
-        """Told of every fresh answer. The first is kept, to recognise the model by."""
-        if self.first is None:
-            self.first = images[:1].to("cpu", copy=True), outputs[:1].to("cpu", copy=True)
 
 
 class Oracle:
@@ -126,11 +84,9 @@ class Oracle:
 
     @property
     def left_in_run(self) -> int:
-        return (
-            2**62
-            if self._max_queries is None
-            else self._max_queries - self.sent + self._recorder.pending
-        )
+        if self._max_queries is None:
+            return UNLIMITED
+        return self._max_queries - self.sent + self._recorder.pending
 
     @property
     def chunk_size(self) -> int:
@@ -145,7 +101,7 @@ class Oracle:
         """Which of the (rows, brood) wanted queries fit, with `reserve` kept back for each row."""
         if wanted.numel() == 0:
             return wanted
-        granted = wanted & (wanted.cumsum(1) <= (self.remaining(rows) - reserve)[:, None])
+        granted = wanted & (wanted.cumsum(1) <= self.budget - reserve - self.spent[rows, None])
         if self._max_queries is not None:
             # A row that gets no query needs no reserve, so the last queries are not stranded.
             left = self.left_in_run
@@ -154,7 +110,7 @@ class Oracle:
             granted &= in_turn <= allowed
         return granted
 
-    def ask(self, images: Tensor, rows: Tensor) -> Answers:
+    def ask(self, images: Tensor, rows: Tensor | None = None) -> Answers:
         """What the searches of `rows` may see of the model's answers to these images."""
         return self.read(self.outputs(images, rows))
 
@@ -162,8 +118,13 @@ class Oracle:
         return self.reading.read(outputs).limited(self.access)
 
     @torch.no_grad()
-    def outputs(self, images: Tensor, rows: Tensor, through: Through | None = None) -> Tensor:
-        """The model's own numbers for uint8 images, each charged to the search in `rows`."""
+    def outputs(
+        self, images: Tensor, rows: Tensor | None = None, through: Through | None = None
+    ) -> Tensor:
+        """The model's own numbers for uint8 images, each charged to the search in `rows`.
+
+        Without `rows`, all are charged to the first search.
+        """
         parts: list[Tensor] = []
         before = self.answered
         done, batches = 0, self._session.batches_per_call
@@ -179,8 +140,11 @@ class Oracle:
             if part is not None:
                 parts.append(part)
                 done += len(part)
-        outputs = torch.cat(parts)
-        self.spent.index_add_(0, rows, torch.ones_like(rows))
+        outputs = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if rows is None:
+            self.spent[0] += len(images)
+        else:
+            self.spent.index_add_(0, rows, torch.ones_like(rows))
         self.reading.observe(outputs)
         return outputs
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from evo_attack.errors import InputError, require_choice, require_integer
 
@@ -11,6 +11,10 @@ Access = Literal["scores", "top5", "label"]
 Outputs = Literal["auto", "logits", "probabilities"]
 Layout = Literal["nchw", "nhwc", "nhw", "flat-nchw", "flat-nhwc"]
 ProtocolName = Literal["v2", "v2-json", "v1", "mlflow", "image"]
+MODEL_FORMS = (
+    "demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
+    "package.module:factory, model.pt2, model.onnx, a URL, model.toml or a training run's folder"
+)
 
 
 def require_confidence(confidence: object) -> None:
@@ -91,7 +95,7 @@ class ModelSettings(ServerSettings):
 
 
 @dataclass(frozen=True)
-class EngineSettings:
+class LocalEngineSettings:
     """How the model is run.
 
     Attributes:
@@ -99,28 +103,37 @@ class EngineSettings:
             image size and the device.
         device: Such as cpu or cuda:1. By default CUDA, where there is one.
         compile: Run the model through torch.compile, which pays off on long GPU runs.
-        workers: Run the work units on so many local Dask processes, one per GPU if there are any.
-        scheduler: Run them on the Dask cluster at this address.
     """
 
     batch_size: int | None = None
     device: str | None = None
     compile: bool = False
-    workers: int | None = None
-    scheduler: str | None = None
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
             require_integer("batch_size", self.batch_size)
+        if self.device is not None:  # which may be a torch.device
+            object.__setattr__(self, "device", str(self.device))
+
+
+@dataclass(frozen=True)
+class EngineSettings(LocalEngineSettings):
+    """How and where the model is run.
+
+    Attributes:
+        workers: Run the work units on so many local Dask processes, one per GPU if there are any.
+        scheduler: Run them on the Dask cluster at this address.
+    """
+
+    workers: int | None = None
+    scheduler: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.workers is not None:
             require_integer("workers", self.workers)
             if self.scheduler is not None:
                 raise InputError("Give workers or scheduler, not both.")
-
-    @property
-    def in_process(self) -> dict[str, Any]:
-        """As arguments for a verb that never uses workers."""
-        return {"batch_size": self.batch_size, "device": self.device, "compile": self.compile}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import evo_attack as ea
 from evo_attack.methods import Method
-from evo_attack.oracle import default_batch_size
+from evo_attack.models.batching import default_batch_size
 
 
 class _Finished(Exception):

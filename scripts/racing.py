@@ -14,7 +14,7 @@ from torch import Tensor
 
 import evo_attack as ea
 from evo_attack.methods.line_up import Entry
-from evo_attack.oracle import default_batch_size
+from evo_attack.models.batching import default_batch_size
 
 PEER_BUDGET = 5000
 

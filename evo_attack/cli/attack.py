@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
+import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.gate import exit_code, parse_gate
 from evo_attack.cli.terminal import ExitCode, cost_rows, print_closing, print_table, progress_bar
 from evo_attack.methods import Method
 from evo_attack.methods.line_up import Entry
-from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.settings import EngineSettings
 from evo_attack.wording import share
 
 if TYPE_CHECKING:
@@ -37,12 +38,10 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         method = method or method_type()
         family = Entry(method).family
         gate = parse_gate(fail_under, [family])
-        from evo_attack.api import attack
-
         output = output or options.Output()
         with progress_bar(method_type.name) as progress:
             loaded = options.load(model, model_settings)
-            result = attack(
+            result = ea.attack(
                 loaded,
                 images,
                 labels,
@@ -51,7 +50,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
                 limit=limit,
                 out=output.folder(method_type.name),
                 progress=progress,
-                **asdict(settings or AttackSettings()),
+                **options.given(settings),
                 **asdict(engine or EngineSettings()),
             )
         summary = result.summary()

@@ -1,11 +1,13 @@
 """The command that tries a model out."""
 
 import json
+from dataclasses import asdict
 
+import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.terminal import ExitCode, output, plain, print_table, progress_bar
 from evo_attack.image_format import shape_text
-from evo_attack.settings import EngineSettings
+from evo_attack.settings import LocalEngineSettings
 from evo_attack.wording import share
 
 
@@ -16,15 +18,13 @@ def check(
     *,
     labels: options.Labels = None,
     model_settings: options.ModelOptions = None,
-    engine: options.EngineOptions = None,
+    engine: options.LocalEngineOptions = None,
     as_json: options.Json = False,
 ) -> ExitCode:
     """Spend a few queries to see whether a model is set up right."""
-    from evo_attack import api
-
     with progress_bar("check"):
         loaded = options.load(model, model_settings)
-        found = api.check(loaded, images, labels, **(engine or EngineSettings()).in_process)
+        found = ea.check(loaded, images, labels, **asdict(engine or LocalEngineSettings()))
     if as_json:
         print(json.dumps(found.summary(), indent=2))
     else:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
+import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.gate import exit_code, parse_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
@@ -20,9 +21,13 @@ if TYPE_CHECKING:
     from evo_attack.runs.comparison import Comparison
 
 
+class _TypedThreats(Threats, options.Remembering):
+    pass
+
+
 def compare(
     *models_and_images: Annotated[str, Parameter(name="MODEL... IMAGES", required=True)],
-    threats: Annotated[Threats | None, options.flattened(options.METHOD)] = None,
+    threats: Annotated[_TypedThreats | None, options.flattened(options.METHOD)] = None,
     config: Annotated[Path | None, Parameter(group=options.METHOD)] = None,
     target: options.Target = None,
     settings: options.AttackOptions = None,
@@ -44,21 +49,16 @@ def compare(
     *specs, images = models_and_images
     known = [field.name for kind in (Threats, AttackSettings) for field in fields(kind)]
     chosen = read_toml(config, [*known, "target", "fail_under"]) if config else {}
-    chosen |= (
-        options.changed(threats)
-        | options.changed(settings)
-        | ({"target": target} if target else {})
-    )
-    line_up = Threats(
-        **{field.name: chosen.pop(field.name) for field in fields(Threats) if field.name in chosen}
-    )
+    chosen |= options.given(threats) | options.given(settings)
+    if target:
+        chosen["target"] = target
+    line_up = Threats(**{f.name: chosen.pop(f.name) for f in fields(Threats) if f.name in chosen})
     gate = parse_gate([*_as_texts(chosen.pop("fail_under", [])), *fail_under], line_up.threats)
-    from evo_attack import api
-
     output = output or options.Output()
     with progress_bar("compare") as progress:
-        comparison = api.compare(
-            [options.load(spec, model_settings) for spec in specs], images, labels, line_up,
+        loaded = [options.load(spec, model_settings) for spec in specs]
+        comparison = ea.compare(
+            loaded, images, labels, line_up,
             limit=limit, out=output.folder("compare"), progress=progress,
             **chosen, **asdict(engine or EngineSettings()),
         )  # fmt: skip
@@ -110,6 +110,4 @@ def report(run: Path, /) -> None:
     Args:
         run: The folder of a finished attack, fooling run, training run or comparison.
     """
-    from evo_attack import api
-
-    print_closing([], api.write_report(run))
+    print_closing([], ea.write_report(run))

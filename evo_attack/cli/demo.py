@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+import evo_attack as ea
 from evo_attack.cli.attack import print_result
 from evo_attack.cli.compare import print_comparison
 from evo_attack.cli.fool import print_fooled
-from evo_attack.cli.options import Output
+from evo_attack.cli.options import Output, load
 from evo_attack.cli.terminal import output, plain, progress_bar
 from evo_attack.methods import Pixel
 from evo_attack.methods.encodings import CPPN, Direct
@@ -18,34 +19,34 @@ def demo(*, out: Path | None = None) -> None:
     Args:
         out: A new or empty folder for the results. By default a new one under runs/.
     """
-    from evo_attack import api
     from evo_attack.runs.folder import run_folder
 
+    objects, digits = (load(f"demo:{name}", None) for name in ("cifar10", "mnist"))
     with run_folder(Output(out).folder("demo"), "demo") as folder:
         assert folder is not None
         folder.begin()
         folder.update(parts=["pixel", "direct", "cppn", "compare"])
         with progress_bar("pixel") as progress:
-            result = api.attack(
-                "demo:cifar10", "demo:cifar10", None, Pixel(), 200,
+            result = ea.attack(
+                objects, "demo:cifar10", None, Pixel(), 200,
                 limit=100, out=folder.path / "pixel", progress=progress,
             )  # fmt: skip
         print_result("1 pixel against demo:cifar10", result)
-        for model, encoding in (("demo:mnist", Direct()), ("demo:cifar10", CPPN())):
+        for model, encoding in ((digits, Direct()), (objects, CPPN())):
             with progress_bar("fool") as progress:
-                fooled = api.fool(
+                fooled = ea.fool(
                     model, None, encoding, 10_000,
                     confidence=0.99, out=folder.path / encoding.name, progress=progress,
                 )  # fmt: skip
-            print_fooled(f"\n{encoding.name} images for {model}", fooled, [])
+            print_fooled(f"\n{encoding.name} images for {model.name}", fooled, [])
         with progress_bar("compare") as progress:
-            comparison = api.compare(
-                "demo:cifar10", "demo:cifar10", None, Threats(pixels=(1,), l2=(0.5,)), 100,
+            comparison = ea.compare(
+                objects, "demo:cifar10", None, Threats(pixels=(1,), l2=(0.5,)), 100,
                 limit=20, out=folder.path / "compare", progress=progress,
             )  # fmt: skip
         output.print()
         print_comparison(comparison)
-        page = api.write_report(folder.path)
+        page = ea.write_report(folder.path)
     output.print(
         plain(f"\nOpen {page}\nThen try your own: evo-attack check MODEL IMAGES"), soft_wrap=True
     )

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
+import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.replay import replay_rows
 from evo_attack.cli.terminal import ExitCode, cost_rows, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError, require_integer
 from evo_attack.methods.encodings import CPPN, Direct, Encoding
-from evo_attack.settings import EngineSettings, FoolingLimits
+from evo_attack.settings import EngineSettings, FoolingLimits, LocalEngineSettings
 from evo_attack.wording import percent, share
 
 if TYPE_CHECKING:
@@ -20,15 +21,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _EitherEncoding(Direct, CPPN):  # type: ignore[misc]  # their paper() methods differ
+class _EitherEncoding(Direct, CPPN, options.Remembering):  # type: ignore[misc]  # two paper()s
     """The options of both encodings, since `--encoding` chooses between them."""
 
     def chosen(self, name: str, paper: bool) -> Encoding:
         kind = Direct if name == "direct" else CPPN
-        changed = options.changed(self)
-        for key in changed.keys() - {field.name for field in fields(kind)}:
+        for key in self.given.keys() - {field.name for field in fields(kind)}:
             raise InputError(f"--{key.replace('_', '-')} does not apply to --encoding {name}.")
-        return replace(kind.paper() if paper else kind(), **changed)
+        return replace(kind.paper() if paper else kind(), **self.given)
 
 
 def fool(
@@ -57,9 +57,8 @@ def fool(
         runs: So many independent runs, with seeds counted up from `seed`.
         transfer_to: A second model, on which to try the finished images.
     """
+    require_integer("runs", runs)
     chosen = (operators or _EitherEncoding()).chosen(encoding, paper)
-    from evo_attack import api
-
     output, engine = output or options.Output(), engine or EngineSettings()
     with progress_bar("fool") as progress:
         second = options.load(transfer_to, None) if transfer_to else None
@@ -70,14 +69,14 @@ def fool(
             None if classes is None else [name.strip() for name in classes.split(",")]
         )
         if runs == 1:
-            results = [api.fool(loaded, None, chosen, seed=seed, **arguments)]
+            results = [ea.fool(loaded, None, chosen, seed=seed, **arguments)]
         else:
-            results = api.fool_many(
+            results = ea.fool_many(
                 loaded, None, chosen, seeds=range(seed, seed + runs), **arguments
             )
+        local = {field.name: getattr(engine, field.name) for field in fields(LocalEngineSettings)}
         transfers = [
-            api.replay(fooled, second, **engine.in_process).summary() if second else None
-            for fooled in results
+            ea.replay(fooled, second, **local).summary() if second else None for fooled in results
         ]
     summaries = []
     for fooled, transfer in zip(results, transfers, strict=True):

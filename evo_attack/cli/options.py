@@ -1,14 +1,22 @@
 """The arguments that several commands take."""
 
-from dataclasses import asdict, dataclass
+import gc
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from cyclopts import Group, Parameter
 
-from evo_attack.settings import AttackSettings, EngineSettings, ModelSettings
+import evo_attack as ea
+from evo_attack.settings import (
+    MODEL_FORMS,
+    AttackSettings,
+    EngineSettings,
+    LocalEngineSettings,
+    ModelSettings,
+)
 
 if TYPE_CHECKING:
     from evo_attack.models.model import Model
@@ -21,6 +29,25 @@ METHOD, SEARCH, IMAGES, MODEL, ENGINE, OUTPUT = (
 
 def flattened(group: Group) -> Parameter:
     return Parameter(name="*", group=group, negative=())
+
+
+class Remembering:
+    """Knows which options were typed: those override a file or a preset, even at their defaults."""
+
+    given: dict[str, Any]
+
+    def __new__(cls, **given: Any) -> Self:
+        options = super().__new__(cls)
+        object.__setattr__(options, "given", given)
+        return options
+
+
+class TypedModelSettings(ModelSettings, Remembering):
+    pass
+
+
+class TypedAttackSettings(AttackSettings, Remembering):
+    pass
 
 
 @dataclass(frozen=True)
@@ -42,14 +69,7 @@ class Output:
         return self.out or next(path for path in names if not path.exists())
 
 
-ModelSpec = Annotated[
-    str,
-    Parameter(
-        help="demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
-        "package.module:factory, model.pt2, model.onnx, a URL, model.toml or a "
-        "training run's folder."
-    ),
-]
+ModelSpec = Annotated[str, Parameter(help=f"{MODEL_FORMS}.")]
 ImagesSpec = Annotated[
     str,
     Parameter(
@@ -87,19 +107,22 @@ FailUnder = Annotated[
         "one kind of threat.",
     ),
 ]
-AttackOptions = Annotated[AttackSettings | None, flattened(SEARCH)]
-ModelOptions = Annotated[ModelSettings | None, flattened(MODEL)]
+AttackOptions = Annotated[TypedAttackSettings | None, flattened(SEARCH)]
+ModelOptions = Annotated[TypedModelSettings | None, flattened(MODEL)]
+LocalEngineOptions = Annotated[LocalEngineSettings | None, flattened(ENGINE)]
 EngineOptions = Annotated[EngineSettings | None, flattened(ENGINE)]
 OutputOptions = Annotated[Output | None, flattened(OUTPUT)]
 
 
-def load(spec: str, settings: ModelSettings | None) -> "Model":
-    from evo_attack.models.loading import load_model
+def load(spec: str, settings: TypedModelSettings | None) -> "Model":
+    """The first call imports torch: a million lasting objects, which the collector may skip."""
+    gc.disable()
+    try:
+        return ea.load_model(spec, **given(settings))
+    finally:
+        gc.freeze()
+        gc.enable()
 
-    return load_model(spec, **changed(settings))
 
-
-def changed(settings: Any) -> dict[str, Any]:
-    """The fields of a settings dataclass that differ from their defaults."""
-    usual = {} if settings is None else asdict(type(settings)())
-    return {name: value for name in usual if (value := getattr(settings, name)) != usual[name]}
+def given(options: Remembering | None) -> dict[str, Any]:
+    return {} if options is None else options.given

@@ -1,12 +1,14 @@
 """The command that tries a run's images on another model."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.terminal import ExitCode, print_table, progress_bar
-from evo_attack.settings import EngineSettings
+from evo_attack.settings import LocalEngineSettings
 from evo_attack.wording import share
 
 
@@ -18,7 +20,7 @@ def replay(
     jpeg: int | None = None,
     as_json: options.Json = False,
     model_settings: options.ModelOptions = None,
-    engine: options.EngineOptions = None,
+    engine: options.LocalEngineOptions = None,
 ) -> ExitCode:
     """Try a run's saved images on another model, and count how many still work.
 
@@ -26,12 +28,10 @@ def replay(
         run: The folder of an attack or a fooling run.
         jpeg: First compress each image as a JPEG of this quality, from 1 to 100.
     """
-    from evo_attack import api
-
     with progress_bar("replay"):
         loaded = options.load(model, model_settings)
-        summary = api.replay(
-            run, loaded, jpeg=jpeg, **(engine or EngineSettings()).in_process
+        summary = ea.replay(
+            run, loaded, jpeg=jpeg, **asdict(engine or LocalEngineSettings())
         ).summary()
     if as_json:
         print(json.dumps(summary, indent=2))

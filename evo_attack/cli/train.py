@@ -5,6 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.terminal import print_closing, print_table, progress_bar
 from evo_attack.methods import Training
@@ -29,12 +30,11 @@ def train(
         seed: Fixes the result on a given device.
         device: Such as cpu or cuda:1. By default CUDA, where there is one.
     """
-    from evo_attack import api
-
     output = output or options.Output()
     with progress_bar("train") as progress:
-        trained = api.train(
-            options.load(model, model_settings), images, labels, method, seed,
+        loaded = options.load(model, model_settings)
+        trained = ea.train(
+            loaded, images, labels, method, seed,
             limit=limit, device=device, out=output.folder("train"), progress=progress,
         )  # fmt: skip
     if output.json:

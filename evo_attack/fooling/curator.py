@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from evo_attack.classes import require_known
 from evo_attack.evolve.archive import Archive
 from evo_attack.evolve.repeats import REPEATS, REPEATS_TO_FOOL
-from evo_attack.oracle import Oracle
+from evo_attack.oracle import UNLIMITED, Oracle
 from evo_attack.settings import FoolingLimits
 
 Draw = Callable[[Any], Tensor]
@@ -27,7 +28,7 @@ class Curator:
 
     def __init__(self, oracle: Oracle, classes: Tensor | None, limits: FoolingLimits) -> None:
         self.oracle, self.limits, self._chosen = oracle, limits, classes
-        oracle.open(1, limits.budget or 2**62)
+        oracle.open(1, limits.budget or UNLIMITED)
         self._kind = oracle.reading.kind
         self.generation = 0
         self.running = True
@@ -69,9 +70,9 @@ class Curator:
         if self._is_over():
             self._confirm(toolbox.render)
             self.running = not self._is_over()
-        confidence = self.archive.fitness.exp()
-        median, least, most = confidence.quantile(confidence.new_tensor([0.5, 0, 1])).tolist()
-        return {"queries": self.oracle.answered, "median": median, "least": least, "most": most}
+        confidence = self.archive.fitness.exp().tolist()
+        spread = {"median": median(confidence), "least": min(confidence), "most": max(confidence)}
+        return {"queries": self.oracle.answered, **spread}
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """All but the genomes that a run needs to go on from the end of this generation."""
@@ -98,7 +99,7 @@ class Curator:
         oracle, outputs = self.oracle, []
         for start in range(0, len(genomes), oracle.chunk_size):
             images = render(genomes[start : start + oracle.chunk_size])
-            outputs.append(oracle.outputs(images, oracle.spent.new_zeros(len(images))))
+            outputs.append(oracle.outputs(images))
         if not hasattr(self, "archive"):
             self._open_archive()
         if self._kind != oracle.reading.kind:

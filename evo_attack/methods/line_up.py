@@ -21,23 +21,17 @@ class Entry(NamedTuple):
     def sees(self) -> str:
         if self.method.query_only_twin:
             return "gradients"
-        return (
-            "labels"
-            if self.labels_only or getattr(self.method, "search", "") == "random"
-            else "scores"
-        )
+        return "labels" if self.labels_only or self._search == "random" else "scores"
 
     @property
     def title(self) -> str:
-        search = getattr(self.method, "search", "guided")
         name = type(self.method).__name__
-        return (
-            "Random search"
-            if search == "random"
-            else name
-            if search == "guided"
-            else f"{name} ({search.upper()})"
-        )
+        titles = {"random": "Random search", "guided": name}
+        return titles.get(self._search, f"{name} ({self._search.upper()})")
+
+    @property
+    def _search(self) -> str:
+        return getattr(self.method, "search", "guided")
 
     @property
     def family(self) -> str:

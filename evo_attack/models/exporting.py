@@ -10,7 +10,7 @@ from evo_attack.classes import Classes
 from evo_attack.errors import InputError
 from evo_attack.image_format import ImageFormat
 from evo_attack.models.layouts import arranged
-from evo_attack.models.model import Model
+from evo_attack.models.model import PREPROCESSING, Model
 
 FORMAT = 1
 DETAILS = "evo-attack.json"
@@ -32,10 +32,7 @@ def export(model: Model, path: Path) -> None:
         "format": FORMAT,
         "image_format": asdict(model.format),
         "class_names": model.class_names,
-        **{
-            name: getattr(model, name)
-            for name in ("layout", "input_range", "mean", "std", "outputs", "output_key")
-        },
+        **{name: getattr(model, name) for name in PREPROCESSING},
     }
     torch.export.save(program, path, extra_files={DETAILS: json.dumps(details)})
 

@@ -1,9 +1,7 @@
 """Published models, each with the preprocessing and class names that its publisher gives."""
 
-import importlib
 import math
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from PIL import Image
@@ -11,18 +9,10 @@ from safetensors.torch import load_file
 
 from evo_attack.classes import Classes
 from evo_attack.errors import InputError, require_choice
+from evo_attack.extras import import_extra
 from evo_attack.image_format import ImageFormat
 from evo_attack.models.demo_networks import DEMOS
 from evo_attack.models.model import Model
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"This needs {module} (the `{extra}` extra). Install it: pip install {module}"
-        ) from error
 
 
 def load_demo(name: str) -> Model:

@@ -18,7 +18,7 @@ from evo_attack.models.exporting import MODEL_FILE
 from evo_attack.models.model import Model
 from evo_attack.models.onnx_file import OnnxFile
 from evo_attack.randomness import private_global_generators
-from evo_attack.settings import Layout, Outputs, ServerSettings
+from evo_attack.settings import MODEL_FORMS, Layout, Outputs, ServerSettings
 
 _HUBS = {
     "demo": hubs.load_demo,
@@ -26,10 +26,6 @@ _HUBS = {
     "torchvision": hubs.load_torchvision,
     "hf": hubs.load_hugging_face,
 }
-_FORMS = (
-    "demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
-    "package.module:factory, model.pt2, model.onnx, a URL, model.toml or a training run's folder"
-)
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 Numbers = float | Sequence[float] | str
@@ -186,4 +182,4 @@ def _load(spec: str) -> Model:
     source, _, attribute = spec.rpartition(":")
     if source and all(part.isidentifier() for part in attribute.split(".")):
         return local.load_factory(source, attribute)
-    raise InputError(f"{spec!r} names no model. Use {_FORMS}.")
+    raise InputError(f"{spec!r} names no model. Use {MODEL_FORMS}.")

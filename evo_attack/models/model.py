@@ -11,6 +11,9 @@ from evo_attack.classes import Classes
 from evo_attack.image_format import ImageFormat, Shape
 from evo_attack.settings import Layout, Outputs
 
+PREPROCESSING = ("layout", "input_range", "mean", "std", "outputs", "output_key")
+"""The fields that say how the network is called, and how its answer is read."""
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -61,18 +64,8 @@ class Model:
         return getattr(self.network, "remote", None) is True
 
     def describe(self) -> dict[str, Any]:
-        described = (
-            "name",
-            "shape",
-            "layout",
-            "input_range",
-            "mean",
-            "std",
-            "outputs",
-            "output_key",
-            "options",
-        )
-        return {name: getattr(self, name) for name in described} | {
-            "from_spec": self.spec is not None,
+        return {
+            **{name: getattr(self, name) for name in ("name", "shape", *PREPROCESSING, "options")},
+            "from_spec": self.name == self.spec or (self.remote and "://" in self.name),
             "named": self.classes.are_words,
         }

@@ -33,9 +33,8 @@ class Session:
         backend = model.network if isinstance(model.network, Backend) else None
         self.batches_per_call = backend.batches_per_call if backend else 1
         self.network_device = torch.device("cpu") if backend else device
-        self.rounding = (
-            1e-4 if device.type == "cpu" and not model.remote else 5e-3
-        )  # GPUs convolve in TF32
+        # GPUs convolve in TF32, and a server may have one.
+        self.rounding = 1e-4 if device.type == "cpu" and not model.remote else 5e-3
         self._loan, self._compile = loan, compile
         self._call = self._first_call
         self._dtype = torch.float32
@@ -90,7 +89,7 @@ class Session:
 
     def _prepared(self, images: Tensor) -> Tensor:
         # Always a fresh tensor: a network may change its input in place.
-        inputs = images.to(torch.float32, memory_format=self.layout, copy=True)
+        inputs = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         black, white = self.model.input_range
         full = 255 if images.dtype == torch.uint8 else 1
         if white - black != full:
@@ -101,7 +100,8 @@ class Session:
             if max(len(self._mean), len(self._std)) > inputs.shape[1]:
                 raise InputError("mean and std have more values than the images have channels.")
             inputs.sub_(self._mean).div_(self._std)
-        return arranged(inputs, self.model.layout)
+        # Last, since arithmetic across three interleaved channels is several times slower.
+        return arranged(inputs.to(memory_format=self.layout), self.model.layout)
 
     def fall_back(self, may_leave_device: bool) -> str | None:
         """After a failed call, give up one optimisation and name it; None if there is none."""

@@ -1,5 +1,6 @@
 """A whole attack: its images cut into work units, and their results gathered."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,14 +17,16 @@ from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError
 from evo_attack.image_format import Shape, check_size
 from evo_attack.methods import Method
+from evo_attack.models.batching import batch_size_for
 from evo_attack.models.model import Model
-from evo_attack.oracle import Recorder, batch_size_for
+from evo_attack.oracle import UNLIMITED
 from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.recorder import Recorder
 from evo_attack.results import Result, Rows, TrainedPatch
 from evo_attack.runs import notes
 from evo_attack.runs.attack_store import AttackStore
 from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for, warn
-from evo_attack.runs.fingerprints import checksum, images_identity, model_identity
+from evo_attack.runs.fingerprints import checksum, images_identity, model_identity, name_of
 from evo_attack.runs.folder import RunFolder
 from evo_attack.runs.journal import Journal
 from evo_attack.runs.progress import OnProgress, Progress, announce
@@ -107,7 +110,7 @@ class AttackRun:
                 self.model, self.source.shape, executor.device, self.engine
             )
             if folder:
-                decisive["device"] = executor.device.type
+                decisive |= {"device": executor.device.type, "customise": name_of(customise)}
                 if isinstance(decisive["target"], list):
                     decisive["target"] = f"checksum {checksum(self.targets.per_image)}"
                 folder.begin(**identity, method=self.method.describe(), settings=decisive)
@@ -160,28 +163,25 @@ class AttackRun:
 
     def _run_units(self, plan: Plan, executor: Executor, folder: RunFolder | None) -> None:
         store, under_way = self.store, self._under_way
-        units = -(-len(self.source) // plan.unit_size)
+        units = math.ceil(len(self.source) / plan.unit_size)
         store.resume(units)
         most = self.settings.max_queries
         checks = check_same_model(executor, folder, most and most - store.tally.sent)
         store.tally = store.tally.then(checks)
         if units < executor.slots:
             warn(
-                f"{units} work unit(s) leave some of {executor.slots} workers idle. Lower "
-                "unit_size."
+                f"{units} work unit(s) cannot keep {executor.slots} workers busy. Lower unit_size."
             )
         for number in range(store.units, units):
-            while len(under_way) >= executor.slots or (under_way and self._allowance(plan) is None):
+            while len(under_way) >= executor.slots or (under_way and self._must_run_alone(plan)):
                 self._collect()
-            start, stop = (
-                number * plan.unit_size,
-                min((number + 1) * plan.unit_size, len(self.source)),
-            )
+            start = number * plan.unit_size
+            stop = min(start + plan.unit_size, len(self.source))
             with private_global_generators(derived_seed(self.settings.seed, number, 2)):
                 images, labels = self.source.read(start, stop)
-            allowance, known = self._allowance(plan, executor.slots), self.source.labels
-            if self.settings.max_queries is None:
-                allowance = None
+            allowance, known = self._unpromised(), self.source.labels
+            if allowance is not None and executor.slots > 1:
+                allowance = min(allowance, self._ample(plan))
             highest = None if known is None else known.amax(0, keepdim=True)
             task = UnitTask(
                 plan, number, images, labels, highest, allowance, store.tally, store.accuracy
@@ -193,25 +193,22 @@ class AttackRun:
         while under_way:
             self._collect()
 
-    def _allowance(self, plan: Plan, slots: int = 2) -> int | None:
-        """The next unit's share of `max_queries`; None if it must wait for the others to finish.
-
-        Units run side by side only while each can have twice its worst case, retries being likely.
-        """
+    def _unpromised(self) -> int | None:
+        """What `max_queries` has left beside the units under way; None if there is no such cap."""
         if self.settings.max_queries is None:
-            return 0
+            return None
         promised = sum(unit.max_queries or 0 for unit in self._under_way)
-        left = self.settings.max_queries - self.store.tally.sent - promised
-        classes = self.store.tally.columns or len(self.model.class_names) or left
-        ample = (
-            2
-            * plan.unit_size
-            * self.settings.budget
-            * self.targets.per_image_searches(max(classes, 2))
-        )
-        if slots > 1 and left >= ample:
-            return ample
-        return None if self._under_way else left
+        return self.settings.max_queries - self.store.tally.sent - promised
+
+    def _ample(self, plan: Plan) -> int:
+        """Twice a unit's worst case, retries being likely."""
+        classes = self.store.tally.columns or len(self.model.class_names) or UNLIMITED
+        searches = plan.unit_size * self.targets.per_image_searches(max(classes, 2))
+        return 2 * searches * self.settings.budget
+
+    def _must_run_alone(self, plan: Plan) -> bool:
+        left = self._unpromised()
+        return left is not None and left < self._ample(plan)
 
     def _collect(self) -> None:
         wait, recorder, _ = self._under_way[0]

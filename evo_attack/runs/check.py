@@ -11,7 +11,7 @@ from torch import Tensor
 from evo_attack.answers import ABSENT, Answers
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError
-from evo_attack.image_format import Shape
+from evo_attack.image_format import Shape, shape_of
 from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.oracle import Oracle
@@ -45,7 +45,7 @@ class Checked:
 def run_check(model: Model, source: ImageSource | None, engine: EngineSettings) -> Checked:
     with private_global_generators(seed=0):
         images, labels = _sample(model, source)
-        shape = (images.shape[1], images.shape[2], images.shape[3])
+        shape = shape_of(images)
         with open_session(model, engine.device, engine.compile) as session:
             oracle = Oracle(session, shape, engine)
             first = _ask(oracle, images)
@@ -83,7 +83,7 @@ def _sample(model: Model, source: ImageSource | None) -> tuple[Tensor, Tensor | 
 
 def _ask(oracle: Oracle, images: Tensor) -> Answers:
     oracle.open(1, len(images))
-    answers = oracle.ask(images.to(oracle.device), oracle.spent.new_zeros(len(images)))
+    answers = oracle.ask(images.to(oracle.device))
     return Answers(answers.scores.cpu(), answers.normalised, answers.valid.cpu())
 
 
@@ -147,7 +147,7 @@ def _likely_cause(
     spent, best = 0, (int((predicted == labels).sum()) + max(2, len(images) // 8), "")
     for advice, changes in trials.items():
         with open_session(replace(model, **changes), engine.device) as session:
-            oracle = Oracle(session, (images.shape[1], images.shape[2], images.shape[3]), engine)
+            oracle = Oracle(session, shape_of(images), engine)
             try:
                 best = max(best, (int((_ask(oracle, images).predicted == labels).sum()), advice))
                 spent += oracle.sent

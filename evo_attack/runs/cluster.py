@@ -1,7 +1,6 @@
 """Jobs on Dask. Images travel with their job and results come back, so no disk is shared."""
 
 import logging
-import os
 import pickle
 import time
 import uuid
@@ -15,12 +14,13 @@ from typing import Any
 import torch
 
 from evo_attack.errors import EvoAttackError, InputError, ModelError, described
-from evo_attack.models.hubs import import_extra
+from evo_attack.extras import import_extra
 from evo_attack.models.loading import load_model
 from evo_attack.models.model import Model
 from evo_attack.models.session import Session, open_session
-from evo_attack.oracle import Recorder
+from evo_attack.recorder import Recorder
 from evo_attack.runs.executors import Bench, Executor, Job, warn
+from evo_attack.runs.fingerprints import network_checksum
 from evo_attack.settings import EngineSettings, ServerSettings
 
 distributed = import_extra("distributed", "dask")
@@ -31,6 +31,7 @@ class _Recipe:
     """How a worker gets the model. Its spec may hold credentials, so Dask never prints it."""
 
     token: str
+    checksum: int | str
     engine: EngineSettings
     spec: str | None = field(repr=False)
     options: dict[str, Any] = field(repr=False)
@@ -47,11 +48,18 @@ class _Host:
     def session_for(cls, recipe: _Recipe) -> Session:
         if cls.token != recipe.token:
             cls.stack.close()
+            cls.token = ""
             model = (
                 load_model(recipe.spec, **recipe.options)
                 if recipe.spec
                 else pickle.loads(recipe.pickled)
             )
+            if recipe.spec and network_checksum(model) != recipe.checksum:
+                raise InputError(
+                    f"{model.name} has other weights on a worker than here. If you changed it "
+                    "after loading it, pass its network; otherwise give all machines the "
+                    "same files."
+                )
             device, name = recipe.engine.device, distributed.get_worker().name
             if device in (None, "cuda") and torch.cuda.device_count() > 1 and isinstance(name, int):
                 device = f"cuda:{name % torch.cuda.device_count()}"
@@ -105,8 +113,9 @@ class OnDask(Executor):
                 f"{model.name} cannot be sent to the workers ({described(error)}). Name it by "
                 "a spec."
             ) from error
-        token = f"{os.getpid()}-{model.token}-{engine.device}-{engine.compile}-{self.slots}"
-        self._recipe = _Recipe(token, engine, model.spec, options, pickled)
+        checksum = network_checksum(model)
+        token = f"{model.token}-{checksum}-{engine.device}-{engine.compile}-{self.slots}"
+        self._recipe = _Recipe(token, checksum, engine, model.spec, options, pickled)
         self._running: dict[Any, tuple[Job, Any]] = {}
         self.device = torch.device(self.start(Job(_device_type, None, Recorder()))())
 

@@ -12,7 +12,7 @@ import torch
 from evo_attack.errors import EvoAttackWarning
 from evo_attack.models.model import Model
 from evo_attack.models.session import Session, open_session
-from evo_attack.oracle import Recorder
+from evo_attack.recorder import Recorder
 from evo_attack.runs.folder import RunFolder
 from evo_attack.runs.journal import Journal
 from evo_attack.settings import EngineSettings

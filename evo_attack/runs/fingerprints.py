@@ -34,16 +34,21 @@ def images_identity(source: ImageSource) -> dict[str, Any]:
 def model_identity(model: Model) -> dict[str, Any]:
     """For a function or a server this is little more than a name; see `witness`."""
     identity = {key: value for key, value in model.describe().items() if key != "options"}
+    key = "checksum" if isinstance(model.network, Backend) else "weights checksum"
+    return identity | {key: network_checksum(model)}
+
+
+def network_checksum(model: Model) -> int | str:
     if isinstance(model.network, Backend):
-        return identity | {"checksum": model.network.fingerprint()}
-    weights = 0
-    for value in (
-        model.network.state_dict().values() if isinstance(model.network, nn.Module) else ()
-    ):
-        if (
-            isinstance(value, Tensor)
-            and value.layout == torch.strided
-            and not nn.parameter.is_lazy(value)
-        ):
-            weights = checksum(value.dequantize() if value.is_quantized else value, weights)
-    return identity | {"weights checksum": weights}
+        return model.network.fingerprint()
+    state = model.network.state_dict() if isinstance(model.network, nn.Module) else {}
+    total = 0
+    for value in state.values():
+        dense = isinstance(value, Tensor) and value.layout == torch.strided
+        if dense and not nn.parameter.is_lazy(value):
+            total = checksum(value.dequantize() if value.is_quantized else value, total)
+    return total
+
+
+def name_of(function: object) -> str | None:
+    return None if function is None else getattr(function, "__name__", type(function).__name__)

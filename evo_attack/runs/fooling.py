@@ -16,10 +16,10 @@ from evo_attack.errors import InputError
 from evo_attack.fooling.map_elites import MOST_CHILDREN
 from evo_attack.fooling_results import Fooled
 from evo_attack.models.model import Model
-from evo_attack.oracle import Recorder
+from evo_attack.recorder import Recorder
 from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for
-from evo_attack.runs.fingerprints import model_identity
+from evo_attack.runs.fingerprints import model_identity, name_of
 from evo_attack.runs.folder import RunFolder, file_stem
 from evo_attack.runs.fooling_job import FoolingTask, fool_once
 from evo_attack.runs.journal import Journal
@@ -81,7 +81,12 @@ def _start(
     """Begin or resume one run. The function returned waits for it, and saves it."""
     if folder:
         classes = None if task.classes is None else task.classes.tolist()
-        decisive = {"seed": task.seed, "classes": classes, "device": executor.device.type}
+        decisive: dict[str, Any] = {
+            "seed": task.seed,
+            "classes": classes,
+            "device": executor.device.type,
+        }
+        decisive["customise"] = name_of(task.customise)
         folder.begin(
             model=model_identity(model),
             encoding=task.encoding.describe(),

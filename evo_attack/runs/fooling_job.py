@@ -19,7 +19,7 @@ from evo_attack.fooling.patterns import PatternSearch
 from evo_attack.fooling_results import Fooled
 from evo_attack.image_format import Shape
 from evo_attack.methods.encodings import Direct, Encoding
-from evo_attack.oracle import Oracle
+from evo_attack.oracle import UNLIMITED, Oracle
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.runs.checkpoints import Checkpoint, State, prefixed, under
 from evo_attack.runs.executors import Bench
@@ -71,7 +71,9 @@ def fool_once(bench: Bench, task: FoolingTask) -> tuple[Fooled, Tally, State]:
         if bench.report:
             finished = len(curator.classes) - len(curator.unfinished)
             shares = [oracle.answered / oracle.budget, finished / len(curator.classes)]
-            bench.report(max(*shares, curator.generation / (limits.generations or 2**62)), finished)
+            bench.report(
+                max(*shares, curator.generation / (limits.generations or UNLIMITED)), finished
+            )
 
     try:
         with private_global_generators(derived_seed(task.seed, 0, 1)):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from evo_attack.errors import InputError, ModelError
-from evo_attack.oracle import Recorder
+from evo_attack.recorder import Recorder
 from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.folder import CHECKPOINTS, WITNESS, RunFolder
 

@@ -11,7 +11,7 @@ from evo_attack.data.source import ImageSource, Subset
 from evo_attack.errors import InputError, QueriesExhausted
 from evo_attack.goals import Goal
 from evo_attack.methods import UniversalPatch
-from evo_attack.oracle import Oracle
+from evo_attack.oracle import UNLIMITED, Oracle
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results import TrainedPatch
 from evo_attack.runs.attack import AttackRun
@@ -92,7 +92,7 @@ class PatchRun(AttackRun):
 
         seed = derived_seed(self.settings.seed, 0, 3)
         generator = torch.Generator(oracle.device).manual_seed(seed)
-        oracle.open(1, 2**62)
+        oracle.open(1, UNLIMITED)
         with private_global_generators(seed):
             images, goal, _ = _with_goals(oracle, seen, len(seen), target)
             patch = train_patch(self.method, oracle, images, goal, generator, state, on_step)
@@ -109,7 +109,7 @@ class PatchRun(AttackRun):
         curve = []
         for area in (self.method.area * multiple for multiple in CURVE_AREAS if len(images)):
             patched = pasted_at(area, patch, images, generator)
-            answers = oracle.ask(patched, torch.zeros_like(goal.classes))
+            answers = oracle.ask(patched)
             fooled = answers.valid & (goal.margin(answers.scores) > 0)
             curve.append((round(area, 6), int(fooled.sum()), len(images)))
         return curve
@@ -121,7 +121,7 @@ def _with_goals(
     """Images on the device, their goals, and which of them there is anything to attack in."""
     images, labels = source.read(0, min(most, len(source)))
     images = images.to(oracle.device)
-    predicted = oracle.ask(images, oracle.spent.new_zeros(len(images))).predicted
+    predicted = oracle.ask(images).predicted
     labels = predicted.clamp(min=0) if labels is None else labels.to(oracle.device)
     goal = Goal(labels if target is None else torch.full_like(labels, target), target is not None)
     require_known(labels.maximum(goal.classes), oracle.classes, "The labels or the target")

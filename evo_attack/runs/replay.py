@@ -102,7 +102,7 @@ def _ask(
         part = slice(start, start + oracle.chunk_size)
         pictures = (_compressed(open_picture(folder.file(name)), jpeg) for name in files[part])
         images = torch.stack([fitted(picture, oracle.shape, model.format) for picture in pictures])
-        answers = oracle.ask(images.to(oracle.device), oracle.spent.new_zeros(len(images)))
+        answers = oracle.ask(images.to(oracle.device))
         predicted[part], confidence[part] = answers.predicted, answers.confidence
     return predicted, confidence
 

@@ -18,7 +18,6 @@ from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
 from evo_attack.methods import FGSM, L2, LBFGS, PGD, Linf, Method, Patch, Pixel, SparsePGD
 from evo_attack.whitebox.fgsm import FastGradientSign
-from evo_attack.whitebox.lbfgs import BoxConstrained
 from evo_attack.whitebox.pgd import ProjectedGradient
 from evo_attack.whitebox.sparse_pgd import SparseGradient
 
@@ -64,5 +63,7 @@ def _search_for(method: Method, referee: Referee) -> StartSearch:
         case SparsePGD():
             return SparseGradient
         case LBFGS():
+            from evo_attack.whitebox.lbfgs import BoxConstrained  # SciPy is slow to import
+
             return BoxConstrained
     raise TypeError(f"No search serves {method!r}.")

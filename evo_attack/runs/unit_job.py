@@ -8,6 +8,7 @@ from torch import Tensor
 from evo_attack.classes import require_known
 from evo_attack.errors import InputError
 from evo_attack.evolve.referee import Referee
+from evo_attack.image_format import shape_of
 from evo_attack.oracle import Oracle
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results import NONE
@@ -49,7 +50,7 @@ class UnitOutcome:
 
 def attack_unit(bench: Bench, task: UnitTask) -> UnitOutcome:
     plan, seed = task.plan, task.plan.settings.seed
-    shape = (task.images.shape[1], task.images.shape[2], task.images.shape[3])
+    shape = shape_of(task.images)
     oracle = Oracle(
         bench.session,
         shape,

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from evo_attack.errors import InputError
-from evo_attack.oracle import Oracle, Recorder
+from evo_attack.image_format import shape_of
+from evo_attack.oracle import Oracle
 from evo_attack.randomness import private_global_generators
+from evo_attack.recorder import Recorder
 from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.executors import Bench, Executor, Job
 from evo_attack.runs.folder import WITNESS, RunFolder
@@ -42,7 +44,7 @@ def check_same_model(executor: Executor, folder: RunFolder | None, room: int | N
 def _answers_alike(bench: Bench, witness: dict[str, Tensor]) -> bool:
     """A model that also disagrees with itself is random, and gets the benefit of the doubt."""
     image = witness["image"].to(bench.session.device)
-    shape = (image.shape[1], image.shape[2], image.shape[3])
+    shape = shape_of(image)
     oracle = Oracle(bench.session, shape, EngineSettings(), recorder=bench.recorder)
     oracle.open(1, 2)
 
@@ -53,7 +55,7 @@ def _answers_alike(bench: Bench, witness: dict[str, Tensor]) -> bool:
         )
 
     with private_global_generators():
-        first = oracle.outputs(image, oracle.spent.new_zeros(1)).cpu()
+        first = oracle.outputs(image).cpu()
         if agrees(first, witness["outputs"]):
             return True
-        return not agrees(first, oracle.outputs(image, oracle.spent.new_zeros(1)).cpu())
+        return not agrees(first, oracle.outputs(image).cpu())

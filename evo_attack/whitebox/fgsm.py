@@ -41,7 +41,5 @@ class FastGradientSign(GradientSearch):
             self.referee.end_searches()
             return
         eps = self.method.bound / 255
-        self.images, self.stepped = (
-            sign_step(self.images, self.gradient, eps, self.originals, eps),
-            True,
-        )
+        self.images = sign_step(self.images, self.gradient, eps, self.originals, eps)
+        self.stepped = True

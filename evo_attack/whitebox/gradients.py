@@ -61,6 +61,11 @@ def steepest(goal: Goal, scores: Tensor) -> Tensor:
     return goal.odds(scores) if goal.confidence is None else goal.fitness(scores)
 
 
+def is_steep(gradient: Tensor) -> Tensor:
+    """Per image, whether any of its gradient is not zero."""
+    return gradient.flatten(1).abs().amax(1) > 0
+
+
 def granted_one_each(referee: Referee) -> Tensor:
     """The places of the active searches that can afford one more query."""
     wanted = torch.ones_like(referee.active, dtype=torch.bool)[:, None]
@@ -78,12 +83,14 @@ def evaluate_with_gradient(
         referee.oracle, referee.method, candidates, rows, lambda s, part: objective(goal[part], s)
     )
     referee.consider(candidates, rows, answers)
-    referee.saw_gradient[rows] |= (gradient != 0).flatten(1).any(1)
+    referee.saw_gradient[rows] |= is_steep(gradient)
     fitness = torch.full((len(genes), 1), -torch.inf, device=genes.device)
     fitness[asked, 0] = goal.fitness(answers.scores).float().where(answers.valid, -torch.inf)
-    return fitness, gradient.new_zeros(len(genes), *gradient.shape[1:]).index_copy_(
-        0, asked, gradient
-    )
+    if len(asked) < len(genes):
+        gradient = gradient.new_zeros(len(genes), *gradient.shape[1:]).index_copy_(
+            0, asked, gradient
+        )
+    return fitness, gradient
 
 
 class GradientSearch(Search):

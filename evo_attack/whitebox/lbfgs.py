@@ -10,15 +10,17 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from greenlet import getcurrent, greenlet
+from threadpoolctl import ThreadpoolController
 from torch import Generator, Tensor
 
 from evo_attack.evolve.referee import Referee
 from evo_attack.goals import Goal
 from evo_attack.methods import LBFGS
-from evo_attack.whitebox.gradients import GradientSearch, differentiate, granted_one_each
+from evo_attack.whitebox.gradients import GradientSearch, differentiate, granted_one_each, is_steep
 from evo_attack.whitebox.least_change import LeastChange, Question, Reply
 
 MOST_RIVALS = 9
+_THREAD_POOLS = ThreadpoolController()
 
 
 class BoxConstrained(GradientSearch):
@@ -34,16 +36,9 @@ class BoxConstrained(GradientSearch):
         budgets = referee.oracle.remaining(referee.active) - referee.reserve
         originals = self.originals.flatten(1).double().cpu().numpy()
         self._workers = [greenlet(self._work) for _ in originals]
+        tasks = zip(originals, rivals.tolist(), gaps.tolist(), budgets.tolist(), strict=True)
         self._questions: list[Question] = [
-            worker.switch(*task)
-            for worker, *task in zip(
-                self._workers,
-                originals,
-                rivals.tolist(),
-                gaps.tolist(),
-                budgets.tolist(),
-                strict=True,
-            )
+            worker.switch(*task) for worker, task in zip(self._workers, tasks, strict=True)
         ]
 
     @staticmethod
@@ -77,7 +72,7 @@ class BoxConstrained(GradientSearch):
             return aims[part].odds(scores) - math.log(max(confidence / (1 - confidence), 1))
 
         answers, gradient = differentiate(referee.oracle, self.method, images, rows, objective)
-        referee.saw_gradient[rows] |= (gradient != 0).flatten(1).any(1)
+        referee.saw_gradient[rows] |= is_steep(gradient)
         referee.saw_invalid[rows] |= ~answers.valid
         everything = slice(None)
         # A lead within the model's rounding might not survive the confirming query.
@@ -86,18 +81,18 @@ class BoxConstrained(GradientSearch):
         slopes = gradient.flatten(1).neg_().double().cpu().numpy()
         self._replies = list(map(Reply, (-values).tolist(), slopes, reached.tolist()))
 
-        candidates = self.toolbox.render(referee.originals[rows], images)
-        final = torch.tensor([question.final for question in questions], device=device)
-        if final.any():
-            offered = final.nonzero()[:, 0]
-            referee.consider(candidates[offered], rows[offered], answers[offered])
-        return torch.full(genes.shape[:2], -torch.inf, device=device).index_copy_(
-            0, asked, values[:, None]
-        )
+        if final := [place for place, question in enumerate(questions) if question.final]:
+            offered = torch.tensor(final, device=device)
+            candidates = self.toolbox.render(referee.originals[rows[offered]], images[offered])
+            referee.consider(candidates, rows[offered], answers[offered])
+        fitness = torch.full(genes.shape[:2], -torch.inf, device=device)
+        return fitness.index_copy_(0, asked, values[:, None])
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        for place, reply in zip(self._asked, self._replies, strict=True):
-            self._questions[place] = self._workers[place].switch(reply)
+        # BLAS's idle threads would spin, and take the cores from the model.
+        with _THREAD_POOLS.limit(limits=1, user_api="blas"):
+            for place, reply in zip(self._asked, self._replies, strict=True):
+                self._questions[place] = self._workers[place].switch(reply)
         ended = [worker.dead for worker in self._workers]
         self.referee.end_searches(torch.tensor(ended, device=genes.device))
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import Bounds, minimize
+from scipy.optimize import minimize
 
-SHARPNESS = 12.0
+SHARPNESS = 20.0
 """The loss at the original. A sharp loss ignores the classes that are out of the race."""
 TRIES_OF_C = 3
 MOST_TRIES_OF_C = 12
-ITERATIONS = 12
+OPTIONS = {"maxiter": 12, "maxfun": 24, "maxcor": 5, "ftol": 1e-4, "gtol": 0}
 BISECTIONS = 8
 
 
@@ -72,43 +72,33 @@ class LeastChange:
                 failing = c
             if successes >= TRIES_OF_C or failing < 1.5 * fooling:
                 return
-            c = (
-                2 * c
-                if failing == math.inf
-                else c / 4
-                if fooling == 0
-                else math.sqrt(fooling * failing)
-            )
+            if failing == math.inf:
+                c *= 2
+            else:
+                c = math.sqrt(fooling * failing) if fooling else c / 4
 
     def _minimise(self, c: float) -> bool:
-        """Go on from the latest image, and say whether the minimum fools the model."""
+        """Go on from the latest image, and say whether the minimum fools the model.
+
+        The box is kept by projecting the image and its slope. SciPy's `bounds` find the same
+        minima, but it reads them value by value in Python, which takes longer than the model.
+        """
         lowest, fools = math.inf, False
 
-        def objective(image: np.ndarray) -> tuple[float, np.ndarray]:
+        def objective(free: np.ndarray) -> tuple[float, np.ndarray]:
             nonlocal lowest, fools
+            image = free.clip(0, 1)
             reply, change = self._reply(image), image - self.original
             value = change @ change + reply.loss / c
             if value < lowest:
-                lowest, fools, self.latest = value, reply.reached, image.copy()
+                lowest, fools, self.latest = value, reply.reached, image
             if reply.reached and (self.best is None or change @ change < self.best @ self.best):
                 self.best = change
-            return value, 2 * change + reply.gradient / c
+            slope = 2 * change + reply.gradient / c
+            slope[((free <= 0) & (slope > 0)) | ((free >= 1) & (slope < 0))] = 0
+            return value, slope
 
-        options = {
-            "maxiter": ITERATIONS,
-            "maxfun": 2 * ITERATIONS,
-            "maxcor": 5,
-            "ftol": 1e-4,
-            "gtol": 0,
-        }
-        minimize(
-            objective,
-            self.latest,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=Bounds(0, 1),
-            options=options,
-        )
+        minimize(objective, self.latest, jac=True, method="L-BFGS-B", options=OPTIONS)
         return fools
 
     def _onto_the_grid(self) -> np.ndarray:
@@ -132,14 +122,10 @@ class LeastChange:
                 if fooling - failing < 0.005 * scale:
                     break
                 stride = 1 + 0.02 * 2**attempt
-                bracketed = failing > 0 and fooling < math.inf
-                scale = (
-                    (failing + fooling) / 2
-                    if bracketed
-                    else scale * stride
-                    if failing
-                    else scale / stride
-                )
+                if failing and fooling < math.inf:
+                    scale = (failing + fooling) / 2
+                else:
+                    scale = scale * stride if failing else scale / stride
         return scaled(fooling if fooling < math.inf else 1.0)
 
     def _reply(self, image: np.ndarray) -> Reply:

@@ -36,7 +36,9 @@ class SparseGradient(FewPixels):
         """Favours the genes that gain most if the model is linear, and steep neighbourhoods."""
         slopes, pixels = self.momentum.flatten(2), self.originals.flatten(2)
         gains = (self.corners / 255) @ slopes - (slopes * pixels).sum(1, keepdim=True)
-        gains = (_unit_rms(gains) / 2).asinh_().mul_(2 * LINEAR_WEIGHT)
+        # Large gains count only by their root: no model is that linear.
+        gains = _unit_rms(gains)
+        gains.mul_(gains.square().add_(4).rsqrt_().sqrt_()).mul_(2**0.5 * LINEAR_WEIGHT)
         steepness = F.avg_pool2d(self.energy, BLUR, 1, BLUR // 2).flatten(1).add_(1e-3).log_()
         return self.map.draw(
             count, self.queries, self.hopeless, bias + ENERGY_WEIGHT * steepness, gains
@@ -51,4 +53,6 @@ class SparseGradient(FewPixels):
 
 
 def _unit_rms(values: Tensor) -> Tensor:
-    return F.normalize(values.flatten(1), eps=1e-30).view_as(values) * values[0].numel() ** 0.5
+    flat = values.flatten(1)
+    rms = flat.norm(dim=1, keepdim=True).div_(flat.shape[1] ** 0.5)
+    return (flat / rms.clamp_(min=1e-30)).view_as(values)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
+from torch.optim.adam import adam
 
 from evo_attack.evolve.operators import integers, uniform
 from evo_attack.evolve.referee import Referee
@@ -34,8 +36,8 @@ def paste(patch: Tensor, images: Tensor, areas: Tensor, generator: Generator) ->
     y = (rows - radius - down * (height - 2 * radius)) / radius
     x = (columns - radius - across * (width - 2 * radius)) / radius
     # The nearest pixels, so that the patch never covers more than its area.
-    reach = x * x + y * y
-    edge = reach.flatten(1).sort().values.gather(1, covered[:, 0].long())
+    reach, most = x * x + y * y, int(covered.max())
+    edge = reach.flatten(1).topk(most + 1, largest=False).values.gather(1, covered[:, 0].long())
     angle = (2 * turn - 1) * GREATEST_TURN
     cosine, sine = angle.cos(), angle.sin()
     grid = torch.stack([cosine * x + sine * y, cosine * y - sine * x], 3)
@@ -69,30 +71,40 @@ def train_patch(
     """
     channels, height, width = oracle.shape
     side = math.ceil(2 * math.sqrt(method.area * height * width / math.pi))
-    patch = (0.4 + 0.2 * uniform(generator, channels, side, side)).requires_grad_()
-    optimiser = torch.optim.Adam([patch], LEARNING_RATE)
     least, most = (method.area * multiple for multiple in TRAINING_AREAS)
     if state:
-        patch.data = state["patch"].to(patch.device)
         generator.set_state(state["generator"])
-        moments = {name: state[name] for name in ("step", "exp_avg", "exp_avg_sq")}
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": {0: moments}})
-    for step in range(int(state.get("step", 0)), method.steps):
+    else:
+        start = 0.4 + 0.2 * uniform(generator, channels, side, side)
+        state.update(
+            patch=start, exp_avg=0 * start, exp_avg_sq=0 * start, step=torch.zeros((), device="cpu")
+        )
+    state.update(
+        {name: state[name].to(oracle.device) for name in ("patch", "exp_avg", "exp_avg_sq")}
+    )
+    patch = state["patch"].requires_grad_()
+    for step in range(int(state["step"]), method.steps):
         chosen = integers(generator, len(images), method.images_per_step)
         areas = least + (most - least) * uniform(generator, len(chosen))
         with torch.enable_grad():
             patched = paste(patch, images[chosen] / 255, areas, generator)
-        _, gradient = differentiate(
-            oracle, method, patched, torch.zeros_like(chosen),
-            lambda scores, part, aim=goal[chosen]: F.logsigmoid(aim[part].odds(scores)),  # type: ignore[misc]
+        nearness = partial(_nearness, goal[chosen])
+        _, gradient = differentiate(oracle, method, patched, torch.zeros_like(chosen), nearness)
+        slopes = list(torch.autograd.grad(patched, patch, gradient))
+        # The function, since the Adam class spends seconds importing torch's compiler.
+        adam(
+            [patch.data], slopes, [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]],
+            lr=LEARNING_RATE * (1 - step / method.steps), beta1=0.9, beta2=0.999, eps=1e-8,
+            weight_decay=0, amsgrad=False, maximize=True,
         )  # fmt: skip
-        (patch.grad,) = torch.autograd.grad(patched, patch, -gradient)
-        optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / method.steps)
-        optimiser.step()
         patch.data.clamp_(0, 1)
-        state.update(optimiser.state[patch], patch=patch, generator=generator.get_state())
+        state["generator"] = generator.get_state()
         on_step(step)
     return (patch.detach() * 255).round() / 255
+
+
+def _nearness(goal: Goal, scores: Tensor, part: slice) -> Tensor:
+    return F.logsigmoid(goal[part].odds(scores))
 
 
 class PatchTrial(Search):

@@ -64,3 +64,29 @@ def test_help_comes_from_the_dataclass_and_imports_no_torch():
     hide_torch = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; "
     done = subprocess.run([sys.executable, "-c", hide_torch + script], capture_output=True)
     assert done.returncode == 0 and b"How many pixels may change" in done.stdout
+
+
+def test_an_option_typed_at_its_default_still_overrides_a_file_or_a_preset(command):
+    Path("plan.toml").write_text("threats = ['linf']\nlinf = [0.1]\nbudget = 5\nseed = 7")
+    command("compare", *MNIST[:4], "--config", "plan.toml", "--seed", 0, "--out", "compare")
+    command("fool", "demo:mnist", "--paper", "--rate", 0.2, "--generations", 1, "--out", "fool")
+    compared, fooled = (
+        json.loads(Path(run, "run.json").read_text()) for run in ("compare", "fool")
+    )
+    assert (compared["settings"]["seed"], compared["settings"]["budget"]) == (0, 5)
+    assert (fooled["encoding"]["rate"], fooled["encoding"]["step_index"]) == (0.2, 15)
+
+
+@pytest.mark.parametrize("arguments", [("check", "demo:mnist"), ("replay", "run", "demo:mnist")])
+def test_commands_that_use_no_workers_refuse_them(command, arguments):
+    code, _, complaint = command(*arguments, "--workers", 2)
+    assert code == 2 and "--workers" in complaint
+
+
+def test_an_attack_imports_only_what_it_needs(tmp_path):
+    hide = "import sys; sys.modules.update(dict.fromkeys(['scipy', 'torch._dynamo', 'httpx2'])); "
+    for method in ("pixel", "universal-patch"):
+        words = [method, *map(str, MNIST), "--out", method] + ["--steps=2"] * (method != "pixel")
+        script = f"{hide}from evo_attack.cli import main; main({words})"
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+        assert (tmp_path / method / "report.html").exists()

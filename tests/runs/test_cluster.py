@@ -44,6 +44,22 @@ def test_workers_get_a_trained_models_new_weights(scheduler):
     assert torch.allclose(here.clean_confidence, there.clean_confidence, atol=1e-4)
 
 
+def test_workers_refuse_a_spec_whose_weights_were_changed_after_loading(scheduler):
+    model = ea.load_model("demo:mnist")
+    ea.attack(model, "demo:mnist", budget=1, scheduler=scheduler)
+    model.network[-1].weight.data.neg_()
+    with pytest.raises(ea.InputError, match="other weights on a worker"):
+        ea.attack(model, "demo:mnist", budget=1, scheduler=scheduler)
+    assert not ea.attack(model.network, "demo:mnist", budget=1, scheduler=scheduler).correct.any()
+
+
+def test_a_served_model_keeps_its_spec_under_another_name(scheduler):
+    with FakeServer() as server:
+        models, methods = {"live": server.url()}, [ea.Pixel(2)]
+        comparison = ea.compare(models, IMAGES, None, methods, 40, unit_size=3, scheduler=scheduler)
+    assert same_results(comparison.trials[0].result, attack(Linear()))
+
+
 def test_each_worker_loads_the_model_once(scheduler, tmp_path):
     log = tmp_path / "loads"
     (tmp_path / "net.py").write_text(

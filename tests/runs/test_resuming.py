@@ -113,6 +113,12 @@ def test_changed_inputs_are_refused_by_name(tmp_path):
     assert RunFolder(tmp_path).record()["state"] == "finished"
 
 
+def test_a_run_is_not_finished_with_other_operators(tmp_path):
+    ea.attack(Linear(), random_images(), budget=5, out=tmp_path)
+    with pytest.raises(ea.InputError, match="customise was None"):
+        ea.attack(Linear(), random_images(), budget=5, out=tmp_path, customise=print)
+
+
 def test_an_edited_function_is_refused_and_a_random_one_is_not(tmp_path):
     network = Linear()
     ea.attack(lambda x: network(x), IMAGES, budget=9, out=tmp_path / "a")
