@@ -65,10 +65,8 @@ class Reading:
         """`so_far` is the `kind` that earlier answers have shown."""
         self._declared = declared
         self._may_be_probabilities = declared != "logits" and so_far in (None, "probabilities")
-        self._may_be_logarithms = declared != "probabilities" and so_far in (
-            None,
-            "log-probabilities",
-        )
+        not_ruled_out = so_far in (None, "log-probabilities")
+        self._may_be_logarithms = declared != "probabilities" and not_ruled_out
 
     @property
     def kind(self) -> str:

@@ -66,13 +66,9 @@ class Case:
         methods += [ea.UniversalPatch(steps=self.budget // 4), ea.Direct(), ea.CPPN()]
         named = {method.name: method for method in methods}
         named["train"] = ea.Training(epochs=1, batch_size=100 if side < 100 else 8)
-        with_gradients = {
-            "train",
-            *(n for n, m in named.items() if getattr(m, "query_only_twin", 0)),
-        }
-        return {
-            n: m for n, m in named.items() if self.model.differentiable or n not in with_gradients
-        }
+        if self.model.differentiable:
+            return named
+        return {name: named[name] for name in ("pixel", "linf", "l2", "patch", "direct", "cppn")}
 
     def call(self, method: Any, chosen: slice, labels: Tensor) -> Any:
         images = self.images[chosen]
@@ -122,9 +118,10 @@ class Case:
             row[5:] = f"{took:.1f}", f"{1 - inside[0] / took:.0%}", f"{peak:.2f}"
         reached = torch.cat([getattr(result, "predicted", labels) for result in results])
         race = Race(self.plain, method, images, labels, alone, fooled, reached)
-        if peer := patience and fastest_peer(race, patience * seconds):
-            ratio = f"{'over ' * peer.fell_short}{peer.seconds / seconds:.1f}"
-            row += [peer.name, "" if peer.fooled is None else peer.fooled, ratio]
+        if fastest := patience and fastest_peer(race, patience * seconds):
+            peer, finish = fastest
+            ratio = f"{'over ' * finish.fell_short}{finish.seconds / seconds:.1f}"
+            row += [peer, "" if finish.fooled is None else finish.fooled, ratio]
         print(*row, sep=" | ", file=sys.stderr)
         return row
 

@@ -1,8 +1,8 @@
 """The fastest peer's time to fool as many images as we did."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -36,23 +36,35 @@ class Finish(NamedTuple):
 
     fell_short: bool
     seconds: float
-    name: str
     fooled: int | None
 
 
-def fastest_peer(race: Race, seconds: float) -> Finish | None:
-    """Each peer gets `seconds`, or as long as the best so far took."""
-    finishes: list[Finish] = []
-    warm_up = race._replace(images=race.images[:2], labels=race.labels[:2])
-    for (name, run), (_, first_call) in zip(_peers(race), _peers(warm_up), strict=True):
-        if name != "training loop":
-            first_call(0.0)
-        finish = Finish(*run(seconds))._replace(name=name)
-        finishes.append(finish)
+def fastest_peer(race: Race, seconds: float) -> tuple[str, Finish] | None:
+    """Each peer gets `seconds`, or as long as the best so far took.
+
+    If all fall short, the one that fooled the most is returned.
+    """
+    finishes: dict[str, Finish] = {}
+    for _, warm_up in _peers(_shortened(race)):
+        warm_up(0.01)
+    for name, run in _peers(race):
+        finish = finishes[name] = run(seconds)
         seconds = seconds if finish.fell_short else min(seconds, finish.seconds)
-    if finishes and all(finish.fell_short for finish in finishes):
-        return max(finishes, key=lambda finish: (finish.fooled or 0) / finish.seconds)
-    return min(finishes, default=None)
+
+    def rank(name: str) -> tuple[bool, float]:
+        fell_short, took, fooled = finishes[name]
+        return fell_short, -(fooled or 0) if fell_short else took
+
+    return (name := min(finishes, key=rank), finishes[name]) if finishes else None
+
+
+def _shortened(race: Race) -> Race:
+    method, count = race.method, 10 if isinstance(race.method, ea.Training) else 2
+    if isinstance(method, ea.PGD | ea.UniversalPatch):
+        method = replace(method, steps=1)
+    elif isinstance(method, ea.Training):
+        method = replace(method, steps=1, judging_steps=1)
+    return race._replace(method=method, images=race.images[:count], labels=race.labels[:count])
 
 
 def _peers(race: Race) -> Iterator[tuple[str, Callable[[float], Finish]]]:
@@ -79,9 +91,9 @@ def _floats(race: Race) -> tuple[Tensor, Tensor]:
 
 def _by_queries(race: Race, run: Callable[..., Outcome], seconds: float) -> Finish:
     task = race.model, race.method, race.images, race.labels, PEER_BUDGET
-    outcome = run(*task, race.fooled, max(seconds, 0.01))
+    outcome = run(*task, race.fooled, seconds)
     fooled = int(outcome.fooled_at.isfinite().sum())
-    return Finish(fooled < race.fooled, outcome.seconds, "", fooled)
+    return Finish(fooled < race.fooled, outcome.seconds, fooled)
 
 
 @torch.no_grad()
@@ -97,10 +109,10 @@ def _same_steps(race: Race, attack: Attack, seconds: float) -> Finish:
         zip(*(t.split(size) for t in _floats(race)), strict=True)
     ):
         if number and now() - began > seconds:
-            return Finish(True, now() - began, "", fooled)
+            return Finish(True, now() - began, fooled)
         fooled -= _wrong(race.model, images, labels)
         fooled += _wrong(race.model, attack(images, labels), labels)
-    return Finish(False, now() - began, "", fooled)
+    return Finish(False, now() - began, fooled)
 
 
 def _textbook(race: Race, seconds: float) -> Finish:
@@ -109,19 +121,18 @@ def _textbook(race: Race, seconds: float) -> Finish:
         if fooled >= race.fooled or now() - began >= seconds:
             break
         fooled += scipy_alone(race.model, image, target, began + seconds) is not None
-    return Finish(fooled < race.fooled or now() - began > seconds, now() - began, "", fooled)
+    return Finish(fooled < race.fooled or now() - began > seconds, now() - began, fooled)
 
 
-def _patch(race: Race, seconds: float) -> Finish:
+def _patch(race: Race, _: float) -> Finish:
     (images, labels), began = _floats(race), now()
-    method = race.method if seconds else ea.UniversalPatch(steps=1)
-    patched = art_patch(race.model, method, images, labels)
+    patched = art_patch(race.model, race.method, images, labels)
     _wrong(race.model, images, labels)
     fooled = _wrong(race.model, patched, labels[1::2])
-    return Finish(False, now() - began, "", fooled)
+    return Finish(False, now() - began, fooled)
 
 
-def _training(race: Race, seconds: float = math.inf) -> Finish:
+def _training(race: Race, _: float) -> Finish:
     model, began = copy.deepcopy(race.model), now()
     torchattacks_training(model, race.method, *_floats(race))
-    return Finish(False, now() - began, "", None)
+    return Finish(False, now() - began, None)

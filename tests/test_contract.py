@@ -1,7 +1,9 @@
 """The six promises, held against every method."""
 
 import copy
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -219,3 +221,16 @@ def test_on_a_gpu(name):
     )
     assert torch.equal(model.predict(result.adversarial) != result.labels, result.success)
     assert same_results(result, run(name, model, images, batch_size=7))
+
+
+def test_a_finished_unit_frees_its_search_without_the_garbage_collector(name):
+    searches = []
+    gc.disable()
+    try:
+        run(
+            name, Linear(), random_images(), unit_size=2,
+            customise=lambda toolbox: searches.append(weakref.ref(toolbox.update.func.__self__)),
+        )  # fmt: skip
+        assert len(searches) == 3 and not any(search() for search in searches)
+    finally:
+        gc.enable()

@@ -100,10 +100,8 @@ class CoarseCma(StockStrategies):
 
     def __init__(self, method: L2, referee: Referee, generator: Generator) -> None:
         channels, height, width = referee.oracle.shape
-        self.eps, self.coarse = (
-            method.bound,
-            (channels, min(height, CMA_SIDE), min(width, CMA_SIDE)),
-        )
+        self.eps = method.bound
+        self.coarse = channels, min(height, CMA_SIDE), min(width, CMA_SIDE)
         super().__init__(referee, generator, genes=math.prod(self.coarse))
         self.toolbox.register("strategy", lambda genes: cma.Strategy(np.zeros(genes), sigma=1.0))
 

@@ -53,7 +53,7 @@ class ShrinkingRadius(Search):
 
     def generate(self) -> Tensor:
         # Late strokes seldom succeed, so little is lost by trying several at once.
-        brood, lost = brood_size(self.queries // 4, most=8), self.radius.isinf()[:, None]
+        brood, lost = brood_size(self.queries // 8, most=8), self.radius.isinf()[:, None]
         if self.queries < WHOLE_STROKES:
             strokes = self.toolbox.mutate(brood, area=math.inf)
         else:

@@ -127,9 +127,8 @@ class ArraySource(ImageSource):
         ):
             return super().take(indices)
         chosen = list(indices)
-        return to_uint8(array[chosen]).contiguous(), None if self.labels is None else self.labels[
-            chosen
-        ]
+        labels = None if self.labels is None else self.labels[chosen]
+        return to_uint8(array[chosen]).contiguous(), labels
 
     def checksum(self) -> int:
         total = 0

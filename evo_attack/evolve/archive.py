@@ -29,14 +29,21 @@ class Archive:
         The first child wins a tie.
         """
         best, child = fitness.max(0)
-        if self.genomes is None:
-            self.genomes = children[child]
         taken = (best > self.fitness).nonzero()[:, 0]
         winners = child[taken]
-        self.genomes[taken] = children[winners]
+        if self.genomes is None:
+            self.genomes = children[child]
+        else:
+            self.genomes[taken] = children[winners]
         self.fitness[taken] = best[taken]
         self.births[taken] = self.offered + winners
         self.offered += len(fitness)
+
+    def distinct(self, cells: Tensor) -> tuple[Any, Tensor]:
+        """The genomes of these cells, each once, and every cell's place among them."""
+        births, places = self.births[cells].unique(return_inverse=True)
+        holders = torch.zeros_like(births).scatter_reduce_(0, places, cells, "amax")
+        return self.genomes[holders], places
 
 
 def select_uniform(cells: Tensor, count: int, generator: Generator) -> Tensor:

@@ -30,3 +30,8 @@ def evolve(
         toolbox.update(genes, fitness)
         logbook.record(generation=len(logbook), **supervisor.settle(toolbox))
         on_generation(supervisor)
+
+
+def release(toolbox: Toolbox) -> None:
+    """Free a finished search's tensors now. It and its toolbox refer to each other."""
+    vars(toolbox).clear()

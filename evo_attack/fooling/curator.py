@@ -79,9 +79,8 @@ class Curator:
         archive = self.archive
         tensors = {"fitness": archive.fitness, "births": archive.births}
         tensors |= {"predicted": self.predicted, "confirmed": self._confirmed}
-        return tensors, {name: getattr(self, name) for name in _FLAGS} | {
-            "offered": archive.offered
-        }
+        flags = {name: getattr(self, name) for name in _FLAGS}
+        return tensors, flags | {"offered": archive.offered}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
         self._open_archive()
@@ -127,9 +126,7 @@ class Curator:
         cells = (archive.births != self._confirmed).nonzero()[:, 0]
         if len(cells) == 0:
             return
-        births, elite = archive.births[cells].unique(return_inverse=True)
-        holders = torch.zeros_like(births).scatter_reduce_(0, elite, cells, "amax")
-        genomes = archive.genomes[holders]
+        genomes, elite = archive.distinct(cells)
 
         def fresh() -> Tensor:
             fitness, predicted = self._ask(genomes, render)

@@ -118,11 +118,8 @@ class AttackStore:
 
     def _save(self, folder: RunFolder, finished: Finished, place: int) -> dict[str, object]:
         rows = finished.rows
-        index, target = (
-            int(self._source.place_among_given(rows.index[place])),
-            int(rows.targets[place]),
-        )
-        name = self._source.names[int(finished.rows.index[place])]
+        index = int(self._source.place_among_given(rows.index[place]))
+        name, target = self._source.names[int(rows.index[place])], int(rows.targets[place])
         original = adversarial = ""
         if rows.status[place] == Status.FOOLED:
             stem = f"{index:06d}"

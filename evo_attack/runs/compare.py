@@ -83,20 +83,15 @@ class CompareRun:
             if self.sent >= settings.max_queries:
                 return Trial(name, entry, skipped=CUT_OFF)
             settings = replace(settings, max_queries=settings.max_queries - self.sent)
-        total, title = (
-            len(self.subjects) * len(self.entries),
-            f"{entry.title}, {entry.method.threat}",
-        )
+        total = len(self.subjects) * len(self.entries)
+        title = f"{entry.title}, {entry.method.threat}"
 
         def report(now: Progress) -> None:
             if self.progress:
                 self.progress(Progress((place + now.fraction) / total, f"{title}: {now.status}"))
 
-        path = (
-            folder.path / f"{place + 1:02d}-{file_stem(f'{title} {entry.sees}').lower()}"
-            if folder
-            else None
-        )
+        stem = file_stem(f"{title} {entry.sees}").lower()
+        path = folder.path / f"{place + 1:02d}-{stem}" if folder else None
         run = None
         try:
             run = AttackRun(model, source, entry.method, self.target, settings, self.engine, report)

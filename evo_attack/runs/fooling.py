@@ -93,10 +93,8 @@ def _start(
             settings=asdict(task.limits) | decisive,
         )
     recorder, saved = recorder_for(folder, "run"), Checkpoint(folder).load()
-    sent, most = (
-        max(recorder.sent, saved[1]["tally"]["sent"] if saved else 0),
-        task.limits.max_queries,
-    )
+    sent = max(recorder.sent, saved[1]["tally"]["sent"] if saved else 0)
+    most = task.limits.max_queries
     checks = check_same_model(executor, folder, most and most - sent)
     limits = replace(task.limits, max_queries=most and most - checks.sent)
     task = replace(task, limits=limits, saved=saved)

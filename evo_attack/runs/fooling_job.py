@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 import cppn
 from evo_attack.errors import InputError, ModelError, QueriesExhausted
-from evo_attack.evolve.loop import evolve
+from evo_attack.evolve.loop import evolve, release
 from evo_attack.evolve.repeats import REPEATS, REPEATS_TO_FOOL
 from evo_attack.fooling.curator import Curator
 from evo_attack.fooling.direct import DirectSearch
@@ -85,9 +85,12 @@ def fool_once(bench: Bench, task: FoolingTask) -> tuple[Fooled, Tally, State]:
     if curator.archive.fitness.isinf().all():
         raise ModelError("The model gave NaN or infinite scores for every image.")
     elites, tally = curator.archive.genomes, oracle.tally()
+    distinct, places = curator.archive.distinct(torch.arange(len(elites), device=oracle.device))
+    images = toolbox.render(distinct).index_select(0, places).cpu()
+    release(toolbox)
     fooled = Fooled(
         classes=curator.classes.cpu(),
-        images=toolbox.render(elites).cpu(),
+        images=images,
         confidence=curator.archive.fitness.exp().float().cpu(),
         predicted=curator.predicted.cpu(),
         queries=oracle.answered,
@@ -110,9 +113,8 @@ def _snapshot(curator: Curator, generator: Generator, history: Logbook) -> State
     lines = [[line[name] for name in _STATISTICS] for line in history]
     tensors |= prefixed("genomes", arrays) | {"generator": generator.get_state()}
     tensors["history"] = torch.tensor(lines, dtype=torch.float64, device="cpu")
-    return {name: t.cpu() for name, t in tensors.items()}, values | {
-        "tally": asdict(curator.oracle.tally())
-    }
+    values["tally"] = asdict(curator.oracle.tally())
+    return {name: tensor.cpu() for name, tensor in tensors.items()}, values
 
 
 def _restore(saved: State, curator: Curator, generator: Generator, history: Logbook) -> None:

@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 
 from evo_attack.classes import require_known
 from evo_attack.errors import ModelError, QueriesExhausted
-from evo_attack.evolve.loop import evolve
+from evo_attack.evolve.loop import evolve, release
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.repeats import REPEATS_TO_BE_RIGHT, majority
 from evo_attack.goals import Goal
@@ -147,6 +147,8 @@ class _Searches:
                         evolve(toolbox, referee, report, history)
                 except ModelError as error:
                     return replace(self._finish(referee, history, Detail.FAILED), failure=error)
+                finally:
+                    release(toolbox)
             # At most twice: answers found to vary, and outputs found not to be probabilities.
             if not referee.stale:
                 return self._finish(referee, history)

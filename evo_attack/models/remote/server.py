@@ -30,11 +30,8 @@ class Server(Backend):
 
     def __init__(self, protocol: Protocol) -> None:
         self._protocol, self._connection = protocol, protocol.connection
-        self.sizes, self.dtype, self.most_per_call = (
-            protocol.sizes,
-            protocol.dtype,
-            protocol.most_per_call,
-        )
+        self.sizes, self.dtype = protocol.sizes, protocol.dtype
+        self.most_per_call = protocol.most_per_call
         self.batches_per_call = 8 * self._connection.settings.in_flight
         self._answered = False
         self._version: str | None = None
@@ -104,14 +101,7 @@ class Server(Backend):
             decoded = protocol.decode(reply)
         except ModelError as error:
             raise ModelError(scrubbed(str(error))) from None
-        except (
-            KeyError,
-            IndexError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            OverflowError,
-        ) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise ModelError(
                 scrubbed(f"The server's reply is not laid out as scores ({described(error)}).")
             ) from None
