@@ -12,7 +12,6 @@ class Recorder:
     """
 
     sent = pending = 0
-    first: tuple[Tensor, Tensor] | None = None
 
     def count(self, sent: int) -> None:
         """Called before the images go out."""
@@ -23,6 +22,10 @@ class Recorder:
         return None
 
     def record(self, images: Tensor, outputs: Tensor) -> None:
-        """Told of every fresh answer. The first is kept, to recognise the model by."""
-        if self.first is None:
-            self.first = images[:1].to("cpu", copy=True), outputs[:1].to("cpu", copy=True)
+        """Told of every fresh answer."""
+
+    def flush(self) -> None:
+        """The work is about to stop unfinished."""
+
+    def remove(self) -> None:
+        """The work's result has been saved."""

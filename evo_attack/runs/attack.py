@@ -28,7 +28,6 @@ from evo_attack.runs.attack_store import AttackStore
 from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for, warn
 from evo_attack.runs.fingerprints import checksum, images_identity, model_identity, name_of
 from evo_attack.runs.folder import RunFolder
-from evo_attack.runs.journal import Journal
 from evo_attack.runs.progress import OnProgress, Progress, announce
 from evo_attack.runs.searches import StartSearch, start_search
 from evo_attack.runs.targets import Targets
@@ -213,15 +212,11 @@ class AttackRun:
     def _collect(self) -> None:
         wait, recorder, _ = self._under_way[0]
         outcome = wait()
-        failure = outcome.finished[-1].failure
-        if failure and isinstance(recorder, Journal):
-            recorder.flush()
         self.store.add(outcome)
-        if failure:
+        if failure := outcome.finished[-1].failure:
             raise failure
         self._under_way.popleft()
-        if isinstance(recorder, Journal):
-            recorder.remove()
+        recorder.remove()
 
     def _report(self, plan: Plan, share: float, fooled: int) -> None:
         assert self.progress is not None

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -33,16 +34,7 @@ class Checkpoint:
         if self.path is None:
             return
         copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
-        self.path.parent.mkdir(exist_ok=True)
-        draft = self.path.with_suffix(".partial")
-        try:
-            with draft.open("wb") as file:
-                file.write(save(copies, {"values": json.dumps(values)}))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(self.path, save(copies, {"values": json.dumps(values)}))
         self._saved_at = time.monotonic()
 
     def load(self) -> State | None:
@@ -54,6 +46,19 @@ class Checkpoint:
                 return tensors, json.loads(file.metadata()["values"])
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"The checkpoint {self.path} is damaged: {error}") from error
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_suffix(".partial")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,101 +1,57 @@
 """Jobs on Dask. Images travel with their job and results come back, so no disk is shared."""
 
 import logging
-import pickle
 import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from threading import Lock
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 
 from evo_attack.errors import EvoAttackError, InputError, ModelError, described
-from evo_attack.extras import import_extra
-from evo_attack.models.loading import load_model
 from evo_attack.models.model import Model
-from evo_attack.models.session import Session, open_session
 from evo_attack.recorder import Recorder
+from evo_attack.runs.checkpoints import replace_file
 from evo_attack.runs.executors import Bench, Executor, Job, warn
 from evo_attack.runs.fingerprints import network_checksum
+from evo_attack.runs.folder import CHECKPOINTS, WITNESS
+from evo_attack.runs.journal import Journal
+from evo_attack.runs.worker import JournalCopy, Recipe, distributed, run_job
 from evo_attack.settings import EngineSettings, ServerSettings
-
-distributed = import_extra("distributed", "dask")
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """How a worker gets the model. Its spec may hold credentials, so Dask never prints it."""
-
-    token: str
-    checksum: int | str
-    engine: EngineSettings
-    spec: str | None = field(repr=False)
-    options: dict[str, Any] = field(repr=False)
-    pickled: bytes = field(repr=False)
-
-
-class _Host:
-    """A worker process's one open model. Jobs take turns, since they seed the global generators."""
-
-    lock, stack, token = Lock(), ExitStack(), ""
-    session: Session
-
-    @classmethod
-    def session_for(cls, recipe: _Recipe) -> Session:
-        if cls.token != recipe.token:
-            cls.stack.close()
-            cls.token = ""
-            model = (
-                load_model(recipe.spec, **recipe.options)
-                if recipe.spec
-                else pickle.loads(recipe.pickled)
-            )
-            if recipe.spec and network_checksum(model) != recipe.checksum:
-                raise InputError(
-                    f"{model.name} has other weights on a worker than here. If you changed it "
-                    "after loading it, pass its network; otherwise give all machines the "
-                    "same files."
-                )
-            device, name = recipe.engine.device, distributed.get_worker().name
-            if device in (None, "cuda") and torch.cuda.device_count() > 1 and isinstance(name, int):
-                device = f"cuda:{name % torch.cuda.device_count()}"
-            cls.session = cls.stack.enter_context(
-                open_session(model, device, recipe.engine.compile)
-            )
-            cls.token = recipe.token
-        return cls.session
-
-
-class _SharedCount(Recorder):
-    """Kept on the scheduler, so that a job rerun after its worker died knows what was spent."""
-
-    def __init__(self, name: str) -> None:
-        self._variable = distributed.Variable(name)
-        self.sent = self._variable.get()
-
-    def count(self, sent: int) -> None:
-        self.sent = sent
-        self._variable.set(sent)
-
-
-def _on_worker(recipe: _Recipe, work: Callable[[Bench, Any], Any], task: Any, counter: str) -> Any:
-    """Known errors come back as values, so that Dask does not log them with a traceback."""
-    heard: list[str] = []
-    recorder = _SharedCount(counter)
-    try:
-        with _Host.lock, torch.no_grad():
-            bench = Bench(_Host.session_for(recipe), recorder, heard.append)
-            return work(bench, task), heard, recorder.first
-    except EvoAttackError as error:
-        return error, heard, recorder.first
 
 
 def _device_type(bench: Bench, _: None) -> str:
     return bench.session.device.type
+
+
+class _Channel:
+    """What a running job sends home through the scheduler: its count, and its checkpoints."""
+
+    def __init__(self, job: Job, client: Any) -> None:
+        self.job, self.name = job, f"evo-attack-{uuid.uuid4().hex}"
+        self._count = distributed.Variable(self.name, client)
+        self._count.set(job.recorder.sent)
+        self._files = distributed.Queue(self.name, client)
+
+    def receive(self) -> None:
+        # Files first, so that the count covers every answer in them.
+        recorder, messages = self.job.recorder, self._files.get(batch=True)
+        recorder.count(self._count.get())
+        for name, content in chain.from_iterable(messages):
+            assert isinstance(recorder, Journal)
+            path = recorder.folder.file(f"{CHECKPOINTS}/{name}")
+            if content is None:
+                path.unlink(missing_ok=True)
+            elif not (path.stem == WITNESS and path.exists()):
+                replace_file(path, content)
+
+    def close(self) -> None:
+        self._count.delete()
+        self._files.close()
 
 
 class OnDask(Executor):
@@ -115,34 +71,35 @@ class OnDask(Executor):
             ) from error
         checksum = network_checksum(model)
         token = f"{model.token}-{checksum}-{engine.device}-{engine.compile}-{self.slots}"
-        self._recipe = _Recipe(token, checksum, engine, model.spec, options, pickled)
-        self._running: dict[Any, tuple[Job, Any]] = {}
+        self._recipe = Recipe(token, checksum, engine, model.spec, options, pickled)
+        self._channels: list[_Channel] = []
         self.device = torch.device(self.start(Job(_device_type, None, Recorder()))())
 
     def start(self, job: Job) -> Callable[[], Any]:
-        counter = distributed.Variable(f"sent-{uuid.uuid4().hex}", self._client)
-        counter.set(job.recorder.sent)
-        with _large_messages_allowed():
+        channel, journal = _Channel(job, self._client), None
+        if isinstance(own := job.recorder, Journal):
+            files = {path.name: path.read_bytes() for path in own.segments()}
+            journal = JournalCopy(own.key, own.keeps_answers, files)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
             future = self._client.submit(
-                _on_worker, self._recipe, job.work, job.task, counter.name, pure=False
+                run_job, self._recipe, job.work, job.task, channel.name, journal, pure=False
             )
-        self._running[future] = job, counter
+        self._channels.append(channel)
 
         def wait() -> Any:
             while not future.done():
                 with suppress(TimeoutError):
                     future.exception(timeout=1)
-                self.take_counts()
-            self.take_counts()
-            self._running.pop(future)[1].delete()
+                self.listen()
+            self.listen()
+            self._channels.remove(channel)
+            channel.close()
             try:
-                result, heard, first = future.result()
+                result, heard = future.result()
             except (distributed.KilledWorker, distributed.CancelledError) as error:
-                raise ModelError(
-                    f"The workers did not finish their job ({described(error)})."
-                ) from None
-            if first:
-                job.recorder.record(*first)
+                reason = described(error)
+                raise ModelError(f"The workers did not finish their job ({reason}).") from None
             for message in heard:
                 warn(message)
             if isinstance(result, EvoAttackError):
@@ -151,18 +108,12 @@ class OnDask(Executor):
 
         return wait
 
-    def take_counts(self) -> None:
-        for job, counter in self._running.values():
-            job.recorder.count(counter.get())
-            if job.report:
-                job.report(0, 0)
-
-
-@contextmanager
-def _large_messages_allowed() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sending large graph")
-        yield
+    def listen(self) -> None:
+        for channel in self._channels:
+            channel.receive()
+        for channel in self._channels:
+            if channel.job.report:
+                channel.job.report(0, 0)
 
 
 @contextmanager
@@ -201,4 +152,4 @@ def open_cluster(model: Model, engine: EngineSettings) -> Iterator[OnDask]:
             yield executor
         finally:
             with suppress(Exception):
-                executor.take_counts()
+                executor.listen()

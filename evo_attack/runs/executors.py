@@ -3,13 +3,14 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from evo_attack.errors import EvoAttackWarning
+from evo_attack.errors import EvoAttackWarning, InputError, ModelError
 from evo_attack.models.model import Model
 from evo_attack.models.session import Session, open_session
 from evo_attack.recorder import Recorder
@@ -35,7 +36,7 @@ class Bench:
 
 @dataclass(frozen=True)
 class Job:
-    """`work(bench, task)`. The recorder stays in this process, and learns how much was sent."""
+    """`work(bench, task)`. Wherever it runs, its count and checkpoints come to this recorder."""
 
     work: Callable[[Bench, Any], Any]
     task: Any
@@ -60,14 +61,19 @@ class InProcess(Executor):
         self.session, self.device = session, session.device
 
     def start(self, job: Job) -> Callable[[], Any]:
-        def run() -> Any:
-            journal = job.recorder if isinstance(job.recorder, Journal) else None
-            with journal.saved_if_interrupted() if journal else nullcontext():
-                return job.work(
-                    Bench(self.session, job.recorder, warn, job.report, job.folder), job.task
-                )
+        bench = Bench(self.session, job.recorder, warn, job.report, job.folder)
+        return partial(perform, job.work, bench, job.task)
 
-        return run
+
+def perform(work: Callable[[Bench, Any], Any], bench: Bench, task: Any) -> Any:
+    """Do the work, and save the answers that it has paid for if it is cut short."""
+    try:
+        return work(bench, task)
+    except BaseException as error:
+        # Bad input will be put right, which makes it another run.
+        if isinstance(error, ModelError) or not isinstance(error, InputError | OSError):
+            bench.recorder.flush()
+        raise
 
 
 def recorder_for(folder: RunFolder | None, key: str, answers: bool = True) -> Recorder:

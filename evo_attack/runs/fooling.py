@@ -22,7 +22,6 @@ from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for
 from evo_attack.runs.fingerprints import model_identity, name_of
 from evo_attack.runs.folder import RunFolder, file_stem
 from evo_attack.runs.fooling_job import FoolingTask, fool_once
-from evo_attack.runs.journal import Journal
 from evo_attack.runs.progress import OnProgress, Progress, announce
 from evo_attack.runs.witness import check_same_model
 
@@ -108,8 +107,7 @@ def _start(
             fooled = replace(fooled, folder=folder.path)
             _save(fooled, model, folder)
             folder.update(model=model.describe() | tally.about_model())
-        if isinstance(recorder, Journal):
-            recorder.remove()
+        recorder.remove()
         return fooled
 
     return finish

@@ -4,13 +4,11 @@ A seed fixes every search, so replaying its answers brings it back to where it w
 it keeps. That holds for a user's own operators too.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from evo_attack.errors import InputError, ModelError
 from evo_attack.recorder import Recorder
 from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.folder import CHECKPOINTS, WITNESS, RunFolder
@@ -22,14 +20,14 @@ class Journal(Recorder):
     """Segments of answers, each named for its place in the stream, and a count of images sent."""
 
     def __init__(self, folder: RunFolder, key: str, answers: bool) -> None:
-        self._folder, self._key, self._keeps_answers = folder, key, answers
+        self.folder, self.key, self.keeps_answers = folder, key, answers
         self._counter = folder.new_file(f"{CHECKPOINTS}/{key}-sent")
         self.sent = (
             int.from_bytes(self._counter.read_bytes(), "little") if self._counter.exists() else 0
         )
         self._counter.touch()
         self._unsaved: list[tuple[Tensor, Tensor]] = []
-        self._unsaved_bytes = 0
+        self._unsaved_bytes, self._witnessed = 0, False
         self.start_at(0)
 
     def start_at(self, place: int) -> None:
@@ -63,12 +61,12 @@ class Journal(Recorder):
         return outputs
 
     def record(self, images: Tensor, outputs: Tensor) -> None:
-        if self.first is None:
-            super().record(images, outputs)
-            witness = Checkpoint(self._folder, WITNESS)
+        if not self._witnessed:
+            self._witnessed = True
+            witness = Checkpoint(self.folder, WITNESS)
             if witness.load() is None:
                 witness.save({"image": images[:1], "outputs": outputs[:1]}, {})
-        if not self._keeps_answers:
+        if not self.keeps_answers:
             return
         self._unsaved.append((_sums(images), outputs))
         self._unsaved_bytes += outputs.nbytes
@@ -92,21 +90,14 @@ class Journal(Recorder):
         self.forget(0)
         self._counter.unlink()
 
-    @contextmanager
-    def saved_if_interrupted(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            # Bad input will be put right, which makes it another run.
-            if isinstance(error, ModelError) or not isinstance(error, InputError | OSError):
-                self.flush()
-            raise
+    def segments(self) -> list[Path]:
+        return list(self._counter.parent.glob(f"{self.key}-answers-*"))
 
     def _segment(self, place: int) -> Checkpoint:
-        return Checkpoint(self._folder, f"{self._key}-answers-{place}")
+        return Checkpoint(self.folder, f"{self.key}-answers-{place}")
 
     def _remove_segments(self) -> None:
-        for path in self._counter.parent.glob(f"{self._key}-answers-*"):
+        for path in self.segments():
             path.unlink()
 
 

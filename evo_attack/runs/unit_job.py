@@ -78,6 +78,7 @@ def attack_unit(bench: Bench, task: UnitTask) -> UnitOutcome:
         for finished in unit.attack(generator, report):
             parts.append(finished)
             if finished.failure:
+                bench.recorder.flush()
                 break
     if task.earlier.columns == 1 and oracle.reading.kind != reading:
         raise InputError(

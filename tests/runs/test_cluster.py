@@ -1,6 +1,8 @@
 import logging
 import os
 import signal
+import time
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from distributed import Client, LocalCluster
 
 import evo_attack as ea
+from evo_attack.runs import checkpoints
 from evo_attack.tally import LOST
 from tests.servers.fake import FakeServer
 from tests.toys import SHAPE, Linear, random_images, same_results
@@ -78,6 +81,55 @@ def test_the_rate_and_max_queries_hold_across_workers(scheduler, most):
     assert same_results(result, attack(Linear(), max_queries=most)) and server.received <= most
     times = sorted(request[0] for request in server.requests)
     assert all(later - earlier > 0.15 for earlier, later in pairwise(times[::25]))
+
+
+@pytest.mark.parametrize("kind", ["attack", "fool"])
+def test_an_interrupted_job_repeats_only_what_a_worker_had_not_sent(scheduler, tmp_path, kind):
+    network, out, hold = Linear(), tmp_path / "run", tmp_path / "hold"
+    hold.touch()
+
+    def stalls(x):
+        checkpoints.INTERVAL = 0
+        if network.received > 200 and hold.exists():
+            hold.write_text("stalled")
+            while hold.exists():
+                time.sleep(0.05)
+        return network(x)
+
+    def interrupt(_):
+        if hold.read_text():
+            raise KeyboardInterrupt
+
+    def run(model, **options):
+        if kind == "fool":
+            return ea.fool(model, SHAPE, budget=400, **options)
+        return ea.attack(model, IMAGES, None, ea.Pixel(1), 40, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(stalls, scheduler=scheduler, out=out, progress=interrupt)
+    hold.unlink()
+    resumed, unbroken = run(stalls, scheduler=scheduler, out=out), run(Linear())
+    assert torch.equal(resumed.confidence, unbroken.confidence)
+    assert 0 < resumed.overhead[LOST] <= len(IMAGES)
+    assert not list(out.glob("checkpoint/*answers*"))
+
+
+def test_answers_from_before_the_model_failed_are_not_paid_for_again(scheduler, tmp_path):
+    network, broken = Linear(), tmp_path / "broken"
+    broken.touch()
+
+    def fails(x):
+        checkpoints.INTERVAL = 25
+        assert network.received < 200 or not broken.exists()
+        return network(x)
+
+    run = partial(ea.attack, fails, IMAGES, None, ea.Pixel(1), 40, out=tmp_path / "run")
+    with pytest.raises(ea.ModelError):
+        run(scheduler=scheduler)
+    broken.unlink()
+    resumed = run(scheduler=scheduler)
+    assert same_results(resumed, ea.attack(Linear(), IMAGES, None, ea.Pixel(1), 40))
+    assert resumed.overhead[LOST] <= len(IMAGES)
 
 
 def test_a_killed_worker_changes_nothing(scheduler, tmp_path):
