@@ -67,7 +67,7 @@ class ServerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(ServerSettings):
+class ModelSettings:
     """What a model does not say about itself.
 
     Attributes:

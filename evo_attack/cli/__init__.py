@@ -6,9 +6,9 @@ Its modules import the engine, and with it torch, only once a command runs.
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, Group
 
 from evo_attack.cli.attack import attack_command
 from evo_attack.cli.check import check
@@ -26,12 +26,19 @@ app = App(
     help="Learn how an image classifier fails. For models that you own or may test.",
     result_action="return_value",
 )
-app.command(demo)
-app.command(check)
-for _method in METHODS:
-    app.command(attack_command(_method), name=_method.name)
-for _command in (fool, redraw, compare, replay, train, report):
-    app.command(_command)
+_GROUPS: dict[str, list[Callable[..., object]]] = {
+    "Start here": [demo, check],
+    "Attack by queries alone": [attack_command(m) for m in METHODS if not m.query_only_twin],
+    "Attack with gradients": [attack_command(m) for m in METHODS if m.query_only_twin],
+    "Fooling images": [fool, redraw],
+    "Compare and defend": [compare, replay, train, report],
+}
+for _title, _commands in _GROUPS.items():
+    _group = Group.create_ordered(_title)
+    for _place, _command in enumerate(_commands):
+        app.command(_command, group=_group, sort_key=_place)
+app["--help"].group = app["--version"].group = Group.create_ordered("Options")
+app["compare"].usage = "Usage: evo-attack compare [OPTIONS] MODEL [MODEL ...] IMAGES"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

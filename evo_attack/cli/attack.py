@@ -64,6 +64,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
 
     own_options: Any = Annotated[method_type | None, options.flattened(options.METHOD)]
     command.__annotations__["method"] = own_options
+    command.__name__ = method_type.name
     command.__doc__ = (inspect.getdoc(method_type) or "").partition("\n\n")[0]
     return command
 

@@ -1,18 +1,20 @@
 """The commands that compare methods, and that write a report."""
 
 import json
-from dataclasses import asdict, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token, convert
 
 import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.gate import exit_code, parse_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError
-from evo_attack.methods.line_up import Threats
+from evo_attack.methods.line_up import Family, Threats
+from evo_attack.methods.threats import Amount
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.toml_file import read_toml
 from evo_attack.wording import share
@@ -21,8 +23,21 @@ if TYPE_CHECKING:
     from evo_attack.runs.comparison import Comparison
 
 
+def _split_at_commas(hint: Any, tokens: Sequence[Token]) -> Any:
+    return convert(hint, [part.strip() for token in tokens for part in token.value.split(",")])
+
+
+_SEVERAL = Parameter(
+    converter=_split_at_commas, show_default=lambda usual: ",".join(map(str, usual))
+)
+
+
+@dataclass(frozen=True)
 class _TypedThreats(Threats, options.Remembering):
-    pass
+    threats: Annotated[tuple[Family, ...], _SEVERAL] = Threats.threats
+    pixels: Annotated[tuple[int, ...], _SEVERAL] = Threats.pixels
+    linf: Annotated[tuple[Amount, ...], _SEVERAL] = Threats.linf
+    l2: Annotated[tuple[Amount, ...], _SEVERAL] = Threats.l2
 
 
 def compare(

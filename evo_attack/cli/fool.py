@@ -24,10 +24,13 @@ if TYPE_CHECKING:
 class _EitherEncoding(Direct, CPPN, options.Remembering):  # type: ignore[misc]  # two paper()s
     """The options of both encodings, since `--encoding` chooses between them."""
 
+    rate: Annotated[float, Parameter(name="--mutation-rate")] = Direct.rate  # --rate is a server's
+
     def chosen(self, name: str, paper: bool) -> Encoding:
         kind = Direct if name == "direct" else CPPN
         for key in self.given.keys() - {field.name for field in fields(kind)}:
-            raise InputError(f"--{key.replace('_', '-')} does not apply to --encoding {name}.")
+            option = "mutation-rate" if key == "rate" else key.replace("_", "-")
+            raise InputError(f"--{option} does not apply to --encoding {name}.")
         return replace(kind.paper() if paper else kind(), **self.given)
 
 

@@ -16,14 +16,15 @@ from evo_attack.settings import (
     EngineSettings,
     LocalEngineSettings,
     ModelSettings,
+    ServerSettings,
 )
 
 if TYPE_CHECKING:
     from evo_attack.models.model import Model
 
-METHOD, SEARCH, IMAGES, MODEL, ENGINE, OUTPUT = (
+METHOD, SEARCH, IMAGES, MODEL, ENGINE, OUTPUT, SERVER = (
     Group.create_ordered(name)
-    for name in ("Method", "Search", "Images", "Model", "Engine", "Output")
+    for name in ("Method", "Search", "Images", "Model", "Engine", "Output", "Model behind a URL")
 )
 
 
@@ -42,8 +43,13 @@ class Remembering:
         return options
 
 
-class TypedModelSettings(ModelSettings, Remembering):
+class TypedServerSettings(ServerSettings, Remembering):
     pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypedModelSettings(ModelSettings, Remembering):
+    server: Annotated[TypedServerSettings | None, flattened(SERVER)] = None
 
 
 class TypedAttackSettings(AttackSettings, Remembering):
@@ -116,13 +122,15 @@ OutputOptions = Annotated[Output | None, flattened(OUTPUT)]
 
 def load(spec: str, settings: TypedModelSettings | None) -> "Model":
     """The first call imports torch: a million lasting objects, which the collector may skip."""
+    options = given(settings)
+    options |= given(options.pop("server", None))
     gc.disable()
     try:
-        return ea.load_model(spec, **given(settings))
+        return ea.load_model(spec, **options)
     finally:
         gc.freeze()
         gc.enable()
 
 
 def given(options: Remembering | None) -> dict[str, Any]:
-    return {} if options is None else options.given
+    return {} if options is None else dict(options.given)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FGSM(LinfThreat):
-    """With gradients: move every value by eps in one step (Goodfellow et al.)."""
+    """Move every value by eps in one step (Goodfellow et al.)."""
 
     name: ClassVar[str] = "fgsm"
     query_only_twin: ClassVar[str] = "Linf"
@@ -32,7 +32,7 @@ class FGSM(LinfThreat):
 
 @dataclass(frozen=True)
 class PGD(LinfThreat):
-    """With gradients: many small steps within eps, from a random start (Madry et al.).
+    """Many small steps within eps, from a random start (Madry et al.).
 
     Attributes:
         steps: The steps from each start.
@@ -57,7 +57,7 @@ class PGD(LinfThreat):
 
 @dataclass(frozen=True)
 class SparsePGD(PixelThreat):
-    """With gradients: change a few pixels, for as many steps as the budget allows."""
+    """Change a few pixels, for as many steps as the budget allows."""
 
     name: ClassVar[str] = "sparse-pgd"
     query_only_twin: ClassVar[str] = "Pixel"
@@ -65,7 +65,7 @@ class SparsePGD(PixelThreat):
 
 @dataclass(frozen=True)
 class LBFGS(L2Threat):
-    """With gradients: the smallest change that fools, by L-BFGS-B (Szegedy et al.)."""
+    """The smallest change that fools, by L-BFGS-B (Szegedy et al.)."""
 
     name: ClassVar[str] = "lbfgs"
     query_only_twin: ClassVar[str] = "L2"
@@ -73,7 +73,7 @@ class LBFGS(L2Threat):
 
 @dataclass(frozen=True)
 class UniversalPatch(Method):
-    """With gradients: one round, printable patch for all images (Brown et al.).
+    """One round, printable patch for all images (Brown et al.).
 
     It is trained on the first, third, fifth... image and judged on the others.
 

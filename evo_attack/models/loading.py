@@ -171,6 +171,11 @@ def _load(spec: str) -> Model:
     if hub in _HUBS and name:
         return _HUBS[hub](name)
     if (folder := Path(spec).expanduser()).is_dir():
+        if not (folder / MODEL_FILE).exists():
+            raise InputError(
+                f"{spec} is a folder with no {MODEL_FILE}, so it is no trained model. The model "
+                "comes before the images, and a Hugging Face folder is named as hf:FOLDER."
+            )
         return local.load_exported(folder / MODEL_FILE)
     if spec.lower().endswith(".pt2"):
         return local.load_exported(Path(spec).expanduser())

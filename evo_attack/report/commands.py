@@ -25,9 +25,7 @@ def command(
         options |= part
     for name, value in options.items():
         option = f"--{name.replace('_', '-')}"
-        if name in ("threats", "pixels", "linf", "l2") and isinstance(value, list):
-            words += [f"{option}={item}" for item in value]
-        elif value is True:
+        if value is True:
             words.append(option)
         elif value is not None and value is not False and name != "name":
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -49,12 +49,7 @@ def fooling_chapter(folder: RunFolder) -> Chapter:
             plots=[Picture.of_plot(plot, "Confidence against generations")],
         ),
     ]
-    repeat = command(
-        "fool",
-        [record["model"]],
-        None,
-        {"encoding": encoding["name"]},
-        encoding,
-        record["settings"],
-    )
+    renamed = {"name": "encoding", "rate": "mutation_rate"}
+    options = {renamed.get(key, key): value for key, value in encoding.items()}
+    repeat = command("fool", [record["model"]], None, options, record["settings"])
     return Chapter(f"Fooling images: {kind}", verdict, summary["notes"], sections, repeat)

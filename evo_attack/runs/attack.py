@@ -25,9 +25,10 @@ from evo_attack.recorder import Recorder
 from evo_attack.results import Result, Rows, TrainedPatch
 from evo_attack.runs import notes
 from evo_attack.runs.attack_store import AttackStore
+from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for, warn
 from evo_attack.runs.fingerprints import checksum, images_identity, model_identity, name_of
-from evo_attack.runs.folder import RunFolder
+from evo_attack.runs.folder import WITNESS, RunFolder
 from evo_attack.runs.progress import OnProgress, Progress, announce
 from evo_attack.runs.searches import StartSearch, start_search
 from evo_attack.runs.targets import Targets
@@ -93,38 +94,19 @@ class AttackRun:
     @torch.inference_mode(False)
     def run(self, folder: RunFolder | None, customise: Callable[[Toolbox], None] | None) -> Result:
         began = time.perf_counter()
-        identity = (
-            {"model": model_identity(self.model), "images": images_identity(self.source)}
-            if folder
-            else {}
-        )
         with open_executor(self.model, self.engine) as executor:
             unit_size, group_size = self._sizes(executor.device)
-            decisive = asdict(self.settings) | {
-                "unit_size": unit_size,
-                "target": self.targets.describe(),
-            }
-            used = asdict(self.engine) | decisive | {"device": str(executor.device)}
-            used["batch_size"] = batch_size_for(
-                self.model, self.source.shape, executor.device, self.engine
-            )
-            if folder:
-                decisive |= {"device": executor.device.type, "customise": name_of(customise)}
-                if isinstance(decisive["target"], list):
-                    decisive["target"] = f"checksum {checksum(self.targets.per_image)}"
-                folder.begin(**identity, method=self.method.describe(), settings=decisive)
-                folder.update(**self._description(), settings=used)
+            used = self._begin(folder, executor.device, unit_size, name_of(customise))
+            resumed = Checkpoint(folder, WITNESS).load() is not None
             start = self.prepare(executor, folder)
+            self.store.resume(math.ceil(len(self.source) / unit_size))
+            if resumed:
+                checks = check_same_model(executor, folder, self._unpromised())
+                self.store.tally = self.store.tally.then(checks)
             plan = Plan(
-                self.method,
-                start,
-                self.settings,
-                self.engine,
-                self.targets,
-                unit_size,
-                group_size,
-                customise,
-            )
+                self.method, start, self.settings, self.engine, self.targets,
+                unit_size, group_size, customise,
+            )  # fmt: skip
             self._run_units(plan, executor, folder)
         store, rows = self.store, Rows.joined(self.store.parts)
         closing = notes.closing_notes(rows, store.tally, self.model.outputs != "auto")
@@ -151,6 +133,29 @@ class AttackRun:
         self.store = AttackStore(self.source, self.model.classes, folder)
         return start_search
 
+    def _begin(
+        self, folder: RunFolder | None, device: torch.device, unit_size: int, customise: str | None
+    ) -> dict[str, Any]:
+        """The settings with their defaults filled in. A folder with another run's is refused."""
+        decisive = asdict(self.settings) | {
+            "unit_size": unit_size,
+            "target": self.targets.describe(),
+        }
+        used = asdict(self.engine) | decisive | {"device": str(device)}
+        used["batch_size"] = batch_size_for(self.model, self.source.shape, device, self.engine)
+        if folder:
+            decisive |= {"device": device.type, "customise": customise}
+            if isinstance(decisive["target"], list):
+                decisive["target"] = f"checksum {checksum(self.targets.per_image)}"
+            folder.begin(
+                model=model_identity(self.model),
+                images=images_identity(self.source),
+                method=self.method.describe(),
+                settings=decisive,
+            )
+            folder.update(**self._description(), settings=used)
+        return used
+
     def _sizes(self, device: torch.device) -> tuple[int, int]:
         """The images in a unit, and the searches that run together."""
         fitting = searches_that_fit(self.source.shape, device)
@@ -163,10 +168,6 @@ class AttackRun:
     def _run_units(self, plan: Plan, executor: Executor, folder: RunFolder | None) -> None:
         store, under_way = self.store, self._under_way
         units = math.ceil(len(self.source) / plan.unit_size)
-        store.resume(units)
-        most = self.settings.max_queries
-        checks = check_same_model(executor, folder, most and most - store.tally.sent)
-        store.tally = store.tally.then(checks)
         if units < executor.slots:
             warn(
                 f"{units} work unit(s) cannot keep {executor.slots} workers busy. Lower unit_size."

@@ -37,6 +37,8 @@ class RunFolder:
         try:
             record = json.loads((self.path / "run.json").read_text(encoding="utf-8"))
             written_as = record["format"]
+        except FileNotFoundError:
+            raise InputError(f"{self.path} is not a run folder: it has no run.json.") from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.path} is not a run folder: {error}") from error
         if written_as != FORMAT:

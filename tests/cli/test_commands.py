@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import evo_attack as ea
+from evo_attack.cli import app
+from tests.servers.fake import FakeServer
 
 MNIST = ("demo:mnist", "demo:mnist", "--limit", 10, "--budget", 50)
 
@@ -38,6 +40,7 @@ def test_what_a_model_prints_stays_out_of_the_json(command):
         ((*MNIST, "--pixles", 3), 2, "--pixels"),
         ((*MNIST, "--target", 10), 2, "0 to 9"),
         (("demo:mnist", "[/nowhere]"), 2, "[/nowhere]"),
+        ((".", "demo:mnist"), 2, "comes before the images"),
         (("nothing", "demo:mnist"), 2, "names no model"),
         ((*MNIST, "--shape", "3x28x28"), 1, "The model failed"),
     ],
@@ -69,7 +72,9 @@ def test_help_comes_from_the_dataclass_and_imports_no_torch():
 def test_an_option_typed_at_its_default_still_overrides_a_file_or_a_preset(command):
     Path("plan.toml").write_text("threats = ['linf']\nlinf = [0.1]\nbudget = 5\nseed = 7")
     command("compare", *MNIST[:4], "--config", "plan.toml", "--seed", 0, "--out", "compare")
-    command("fool", "demo:mnist", "--paper", "--rate", 0.2, "--generations", 1, "--out", "fool")
+    command(
+        "fool", "demo:mnist", "--paper", "--mutation-rate", 0.2, "--generations", 1, "--out", "fool"
+    )
     compared, fooled = (
         json.loads(Path(run, "run.json").read_text()) for run in ("compare", "fool")
     )
@@ -90,3 +95,30 @@ def test_an_attack_imports_only_what_it_needs(tmp_path):
         script = f"{hide}from evo_attack.cli import main; main({words})"
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
         assert (tmp_path / method / "report.html").exists()
+
+
+@pytest.mark.parametrize("name", [name for name in app if not name.startswith("-")])
+def test_no_option_has_two_meanings(name):
+    names = [
+        name for argument in app[name].assemble_argument_collection() for name in argument.names
+    ]
+    assert {name for name in names if name.startswith("--") and names.count(name) > 1} == set()
+
+
+def test_rate_paces_the_server_of_a_fooling_run(command):
+    with FakeServer() as server:
+        command("fool", server.url(), "--rate", 20, "--budget", 40, "--out", "run")
+    record = json.loads(Path("run/run.json").read_text())
+    assert (record["model"]["options"], record["encoding"]["rate"]) == ({"rate": 20}, 0.2)
+    assert "--mutation-rate=0.2" in Path("run/report.html").read_text()
+
+
+def test_bounds_may_be_repeated_or_have_commas_between(command):
+    bounds = ("--threats", "linf,l2", "--linf", "2/255, 0.1", "--l2", 1, "--l2", 2, "--budget", 3)
+    summary = json.loads(command("compare", *MNIST[:4], *bounds, "--json")[1])
+    assert [case["bound"] for case in summary["worst_case"]] == [2, 25, 1, 2]
+
+
+def test_a_new_patch_run_is_not_checked_as_a_resumed_one(command):
+    summary = json.loads(command("universal-patch", *MNIST, "--steps", 2, "--json")[1])
+    assert set(summary["overhead"]) == {"training the patch", "trying other areas"}
