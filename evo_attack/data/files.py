@@ -4,7 +4,6 @@ import os
 import re
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evo_attack.data.pictures import IMAGE_SUFFIXES, fitted, open_picture
+from evo_attack.data.pictures import IMAGE_SUFFIXES, each_in_parallel, fitted, open_picture
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, listed
 from evo_attack.image_format import ImageFormat, Shape, shape_text
@@ -60,8 +59,7 @@ class FileSource(ImageSource):
 
     def __init__(self, folder: Path, names: Sequence[str], image_format: ImageFormat) -> None:
         self._folder, self.names, self._format = folder, names, image_format
-        with _decoders() as pool:
-            outcomes = list(pool.map(self._survey, names))
+        outcomes = each_in_parallel(self._survey, names)
         if faults := [outcome for outcome in outcomes if isinstance(outcome, str)]:
             raise InputError(f"Cannot read {len(faults)} image(s): {listed(faults)}.")
         surveys = [outcome for outcome in outcomes if isinstance(outcome, _Survey)]
@@ -71,8 +69,7 @@ class FileSource(ImageSource):
         def load(name: str) -> Tensor:
             return fitted(open_picture(self._folder / name), self.shape, self._format)
 
-        with _decoders() as pool:
-            return torch.stack(list(pool.map(load, self.names[start:stop]))).contiguous()
+        return torch.stack(each_in_parallel(load, self.names[start:stop])).contiguous()
 
     def checksum(self) -> int:
         total = 0
@@ -101,7 +98,3 @@ class FileSource(ImageSource):
             )
         grey = self._format.likely_channels != 3 and all(survey.looks_grey for survey in surveys)
         return (1 if grey else 3, *surveys[0].size)
-
-
-def _decoders() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8))

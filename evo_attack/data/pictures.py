@@ -1,8 +1,12 @@
 """Single pictures: decoded as a viewer shows them, brought to a model's size, and saved."""
 
 import io
+import os
 import warnings
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +22,7 @@ IMAGE_SUFFIXES = frozenset({
 })  # fmt: skip
 MAX_PIXELS = 2**27
 """The largest file that is decoded: above any phone's photo."""
+T = TypeVar("T")
 
 
 def open_picture(path: Path) -> Image.Image:
@@ -86,6 +91,19 @@ def to_picture(image: Tensor) -> Image.Image:
 
 def save_png(image: Tensor, path: Path) -> None:
     to_picture(image).save(path, "PNG", compress_level=1)
+
+
+def save_pngs(folder: Path, images: Mapping[str, Tensor]) -> None:
+    """Each image under its file name. The folder is made if there are any."""
+    if images:
+        folder.mkdir(exist_ok=True)
+        each_in_parallel(lambda name: save_png(images[name], folder / name), list(images))
+
+
+def each_in_parallel(function: Callable[[str], T], names: Sequence[str]) -> list[T]:
+    """For work on picture files, during which Pillow releases the interpreter's lock."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return list(pool.map(function, names))
 
 
 def read_png(path: Path) -> Tensor:

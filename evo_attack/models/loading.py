@@ -81,7 +81,7 @@ def load_model(
         settings = ServerSettings(**server)
         loaded = load_served(model, settings, changes.get("classes", Classes()), wanted, layout)
     elif server:
-        raise InputError(f"{listed(list(server))}: not an option of a local model.")
+        raise InputError(f"{listed(list(server))}: only for a model behind a URL.")
     elif isinstance(model, str | Path):
         loaded = _from_spec(str(model), wanted, layout)
     else:

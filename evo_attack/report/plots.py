@@ -1,6 +1,7 @@
 """Figures from plain numbers. They never touch pyplot, whose state is the user's."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,8 @@ class Plot(Figure):
 
 
 def _start(across: str, up: str, title: str = "") -> tuple[Plot, Axes]:
-    plot = Plot(figsize=(5.4, 3.7), layout="constrained")
+    plot = Plot(figsize=(5.4, 3.7))
+    plot.set_layout_engine("none")  # margins are fixed, since fitting them draws everything twice
     axes = plot.subplots()
     axes.set(xlabel=across, ylabel=up)
     axes.set_title(_literal(title), loc="left", fontsize=11)
@@ -33,11 +35,14 @@ def _start(across: str, up: str, title: str = "") -> tuple[Plot, Axes]:
     return plot, axes
 
 
-def _finish(plot: Plot, axes: Axes) -> Plot:
+def _finish(plot: Plot, axes: Axes, left: float = 0.13) -> Plot:
     # Labels are passed on by hand, since a legend drops those that start with an underscore.
     shown = [artist for artist in (*axes.lines, *axes.collections) if artist.get_gid()]
     labels = [_literal(artist.get_gid() or "") for artist in shown]
-    plot.legend(shown, labels, frameon=False, fontsize=9, loc="outside lower center", ncols=2)
+    columns = 2 if max(map(len, labels)) <= 30 else 1
+    plot.legend(shown, labels, frameon=False, fontsize=9, loc="lower center", ncols=columns)
+    plot.subplots_adjust(left, 0.2 + 0.052 * math.ceil(len(labels) / columns), 0.96, 0.92)
+    axes.minorticks_off()
     for artist in shown:
         artist.set_gid("")
     return plot
@@ -58,6 +63,8 @@ def success_against_queries(
         fooled = np.searchsorted(np.sort(costs), marks, side="right")
         axes.step(marks, 100 * fooled / max(attacked, 1), where="post", gid=name)
     axes.set(xscale="log", ylim=(-2, 102))
+    if budget < 10:  # too few for a second power of ten
+        axes.set_xticks(marks)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     return _finish(plot, axes)
 
@@ -116,8 +123,7 @@ def confidence_against_generations(history: Lines) -> Plot:
     axes.set_yscale("logit")
     ticks = [1e-4, 0.01, 0.5, 0.99, 0.9999, 0.999999]
     axes.set_yticks(ticks, [f"{100 * tick:g}%" for tick in ticks])
-    axes.minorticks_off()
-    return _finish(plot, axes)
+    return _finish(plot, axes, left=0.21)
 
 
 def accuracy_against_epochs(history: Lines, best_epoch: int) -> Plot:

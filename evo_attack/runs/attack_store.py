@@ -3,24 +3,21 @@
 import os
 import zlib
 from dataclasses import asdict, fields, replace
-from pathlib import PurePosixPath
 
 import torch
 from deap.tools import Logbook
 from torch import Tensor
 
 from evo_attack.classes import Classes
-from evo_attack.data.pictures import read_png, save_png
+from evo_attack.data.pictures import read_png
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError
-from evo_attack.results import NONE, Rows, Status
+from evo_attack.results import Rows, Status
+from evo_attack.runs.attack_table import PICTURES, append_to_table
 from evo_attack.runs.checkpoints import Checkpoint
-from evo_attack.runs.folder import RunFolder, file_stem
-from evo_attack.runs.unit import Finished
+from evo_attack.runs.folder import RunFolder
 from evo_attack.runs.unit_job import Accuracy, UnitOutcome
 from evo_attack.tally import Tally
-
-_PICTURES = ("original", "adversarial")
 
 
 class AttackStore:
@@ -56,11 +53,11 @@ class AttackStore:
             os.truncate(table, len(saved_part))
         if self.units < units:
             kept = (
-                {row[key] for row in self._folder.rows() for key in _PICTURES}
+                {row[key] for row in self._folder.rows() for key in PICTURES}
                 if saved_part
                 else set()
             )
-            for key in _PICTURES:
+            for key in PICTURES:
                 for path in self._folder.file(key).glob("[0-9]" * 6 + "*.png"):
                     if f"{key}/{path.name}" not in kept:
                         path.unlink()
@@ -71,9 +68,7 @@ class AttackStore:
             if self._images is not None:
                 self._images.append(finished.adversarial)
             if self._folder is not None:
-                # Pictures first: a row never names a file that is not there.
-                places = range(len(finished.rows))
-                self._folder.append_rows([self._save(self._folder, finished, at) for at in places])
+                append_to_table(self._folder, finished, self._source, self._classes)
         if outcome.finished[-1].failure:
             return
         rows = Rows.joined([finished.rows for finished in outcome.finished])
@@ -115,44 +110,3 @@ class AttackStore:
             if row["adversarial"]:
                 images[place] = read_png(self._folder.file(row["adversarial"]))
         return images
-
-    def _save(self, folder: RunFolder, finished: Finished, place: int) -> dict[str, object]:
-        rows = finished.rows
-        index = int(self._source.place_among_given(rows.index[place]))
-        name, target = self._source.names[int(rows.index[place])], int(rows.targets[place])
-        original = adversarial = ""
-        if rows.status[place] == Status.FOOLED:
-            stem = f"{index:06d}"
-            if name != str(index):
-                stem += f"-{file_stem(PurePosixPath(name).stem)}"
-            original = f"original/{stem}.png"
-            adversarial = f"adversarial/{stem}{'' if target == NONE else f'-to-{target}'}.png"
-            save_png(finished.originals[place], folder.new_file(original))
-            save_png(finished.adversarial[place], folder.new_file(adversarial))
-        return {
-            "index": index,
-            "name": name,
-            "status": rows.status[place].value,
-            "detail": rows.detail[place],
-            "queries": int(rows.queries[place]),
-            **self._class_cells("label", rows.labels[place]),
-            **self._class_cells("target", rows.targets[place]),
-            "correct": int(rows.correct[place]),
-            **self._class_cells("clean_predicted", rows.clean_predicted[place]),
-            "clean_confidence": _number(rows.clean_confidence[place]),
-            **self._class_cells("predicted", rows.predicted[place]),
-            "confidence": _number(rows.confidence[place]),
-            "distance": _number(rows.distance[place]),
-            "distortion": _number(rows.distortion[place]),
-            "original": original,
-            "adversarial": adversarial,
-        }
-
-    def _class_cells(self, column: str, value: Tensor) -> dict[str, object]:
-        index = int(value)
-        cells = ("", "") if index == NONE else (index, self._classes.name(index))
-        return dict(zip((column, f"{column}_name"), cells, strict=True))
-
-
-def _number(value: Tensor) -> str:
-    return "" if value.isnan() else f"{float(value):.7g}"

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -184,6 +185,7 @@ def _first_record(kind: str) -> dict[str, Any]:
     }
 
 
+@cache
 def _library_versions() -> dict[str, str]:
     versions = {}
     for library in _LIBRARIES:

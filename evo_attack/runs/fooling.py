@@ -11,7 +11,7 @@ from torch import Tensor
 import cppn
 from evo_attack.classes import require_known
 from evo_attack.data.labels import to_indices
-from evo_attack.data.pictures import save_png
+from evo_attack.data.pictures import save_pngs
 from evo_attack.errors import InputError
 from evo_attack.fooling.map_elites import MOST_CHILDREN
 from evo_attack.fooling_results import Fooled
@@ -114,25 +114,26 @@ def _start(
 
 
 def _save(fooled: Fooled, model: Model, folder: RunFolder) -> None:
-    rows = []
+    rows, pictures, success = [], {}, fooled.success
     for cell, index in enumerate(fooled.classes.tolist()):
         name, predicted = model.classes.name(index), int(fooled.predicted[cell])
         stem = f"{index:04d}" if name == str(index) else f"{index:04d}-{file_stem(name)}"
         image, genome = f"images/{stem}.png", ""
-        save_png(fooled.images[cell], folder.new_file(image))
+        pictures[f"{stem}.png"] = fooled.images[cell]
         if fooled.genomes is not None:
             genome = f"genomes/{stem}.json"
             cppn.save(fooled.genomes[cell], folder.new_file(genome))
         rows.append({
             "class": index,
             "class_name": name,
-            "fooled": int(fooled.success[cell]),
+            "fooled": int(success[cell]),
             "confidence": f"{float(fooled.confidence[cell]):.8g}",
             "predicted": predicted,
             "predicted_name": model.classes.name(predicted),
             "image": image,
             "genome": genome,
         })  # fmt: skip
+    save_pngs(folder.file("images"), pictures)
     folder.write_rows(rows)
     folder.write_rows(fooled.history, "history.csv")
     folder.update(

@@ -128,8 +128,8 @@ def test_the_command_its_genomes_and_their_posters(command, tmp_path):
 
 
 def test_an_option_of_the_other_encoding_is_refused(command):
-    code, _, message = command("fool", "demo:mnist", "--encoding", "cppn", "--rate", 0.5)
-    assert code == 2 and "--rate does not apply" in message
+    code, _, message = command("fool", "demo:mnist", "--encoding", "cppn", "--mutation-rate", 0.5)
+    assert code == 2 and "--mutation-rate does not apply" in message
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
