@@ -57,6 +57,9 @@ class Case:
         self.model = ea.load_model(spec)
         self.images, self.true_labels = ea.load_images(source, self.model, limit=1000)
         self.plain, self.rate = Plain(self.model), BareRate(self.model, self.model.shape).rate
+        if self.model.differentiable:  # their first use imports SciPy and torch's compiler
+            ea.attack(self.model, self.images[:1], None, ea.LBFGS(), 5)
+            torch.optim.AdamW(self.plain.parameters())
 
     def methods(self) -> dict[str, Any]:
         side = self.images.shape[2]

@@ -16,8 +16,6 @@ import evo_attack as ea
 from evo_attack.methods.line_up import Entry
 from evo_attack.models.batching import default_batch_size
 
-PEER_BUDGET = 5000
-
 
 class Race(NamedTuple):
     """`alone` images are attacked one call each. `reached` is the class that each got."""
@@ -29,6 +27,7 @@ class Race(NamedTuple):
     alone: bool
     fooled: int
     reached: Tensor
+    budget: int = 5000
 
 
 class Finish(NamedTuple):
@@ -64,7 +63,8 @@ def _shortened(race: Race) -> Race:
         method = replace(method, steps=1)
     elif isinstance(method, ea.Training):
         method = replace(method, steps=1, judging_steps=1)
-    return race._replace(method=method, images=race.images[:count], labels=race.labels[:count])
+    images, labels = race.images[:count], race.labels[:count]
+    return race._replace(method=method, images=images, labels=labels, budget=2)
 
 
 def _peers(race: Race) -> Iterator[tuple[str, Callable[[float], Finish]]]:
@@ -90,7 +90,7 @@ def _floats(race: Race) -> tuple[Tensor, Tensor]:
 
 
 def _by_queries(race: Race, run: Callable[..., Outcome], seconds: float) -> Finish:
-    task = race.model, race.method, race.images, race.labels, PEER_BUDGET
+    task = race.model, race.method, race.images, race.labels, race.budget
     outcome = run(*task, race.fooled, seconds)
     fooled = int(outcome.fooled_at.isfinite().sum())
     return Finish(fooled < race.fooled, outcome.seconds, fooled)

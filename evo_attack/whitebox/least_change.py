@@ -80,8 +80,8 @@ class LeastChange:
     def _minimise(self, c: float) -> bool:
         """Go on from the latest image, and say whether the minimum fools the model.
 
-        The box is kept by projecting the image and its slope. SciPy's `bounds` find the same
-        minima, but it reads them value by value in Python, which takes longer than the model.
+        The box is kept by projecting the image and its slope. SciPy reads `bounds` value by value
+        in Python, which for a photo takes several times as long as the model.
         """
         lowest, fools = math.inf, False
 
@@ -98,7 +98,17 @@ class LeastChange:
             slope[((free <= 0) & (slope > 0)) | ((free >= 1) & (slope < 0))] = 0
             return value, slope
 
-        minimize(objective, self.latest, jac=True, method="L-BFGS-B", options=OPTIONS)
+        # With bounds SciPy's first step is the whole slope, and without them it has length 1.
+        # On defended models the first is far better, so that slope is made the unit.
+        start = self.latest
+        first = objective(start)
+        unit = float(np.linalg.norm(first[1]))
+
+        def in_units(step: np.ndarray) -> tuple[float, np.ndarray]:
+            value, slope = objective(start + unit * step) if step.any() else first
+            return value, unit * slope
+
+        minimize(in_units, np.zeros_like(start), jac=True, method="L-BFGS-B", options=OPTIONS)
         return fools
 
     def _onto_the_grid(self) -> np.ndarray:
