@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import subprocess
 import sys
 import time
@@ -104,15 +103,22 @@ class BareRate:
         return self.images / self.seconds
 
 
+# A child's peak memory starts at its parent's, so a small process stands between the two.
+_MEASURE = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=False)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20)
+"""
+
+
 def timed_command(*arguments: object) -> tuple[float, float, dict]:
     """The seconds, peak gigabytes and summary of an `evo-attack` command."""
     with TemporaryDirectory() as out:
         words = [sys.executable, "-m", "evo_attack", *map(str, arguments), "--json", "--out", out]
-        began = time.perf_counter()
-        process = subprocess.Popen(words, stdout=subprocess.PIPE)
-        printed = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-        return time.perf_counter() - began, usage.ru_maxrss / 2**20, json.loads(printed)
+        printed = subprocess.check_output([sys.executable, "-c", _MEASURE, *words])
+    summary, seconds, peak = printed.rsplit(maxsplit=2)
+    return float(seconds), float(peak), json.loads(summary)
 
 
 def print_table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
