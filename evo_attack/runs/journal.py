@@ -14,6 +14,10 @@ from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.folder import CHECKPOINTS, WITNESS, RunFolder
 
 MOST_BYTES_UNSAVED = 2**28
+MOST_FRESH = 32
+"""Then they are joined: each small tensor keeps a freed batch's memory from being used again."""
+Part = tuple[Tensor, Tensor]
+"""Some images' sums, and their outputs."""
 
 
 class Journal(Recorder):
@@ -26,8 +30,8 @@ class Journal(Recorder):
             int.from_bytes(self._counter.read_bytes(), "little") if self._counter.exists() else 0
         )
         self._counter.touch()
-        self._unsaved: list[tuple[Tensor, Tensor]] = []
-        self._unsaved_bytes, self._witnessed = 0, False
+        self._witnessed = False
+        self._drop_unsaved()
         self.start_at(0)
 
     def start_at(self, place: int) -> None:
@@ -68,21 +72,24 @@ class Journal(Recorder):
                 witness.save({"image": images[:1], "outputs": outputs[:1]}, {})
         if not self.keeps_answers:
             return
-        self._unsaved.append((_sums(images), outputs))
+        self._fresh.append((_sums(images), outputs))
         self._unsaved_bytes += outputs.nbytes
+        if len(self._fresh) == MOST_FRESH:
+            self._unsaved, self._fresh = [*self._unsaved, _joined(self._fresh)], []
         if self._next.due or self._unsaved_bytes > MOST_BYTES_UNSAVED:
             self.flush()
 
     def flush(self) -> None:
-        if self._unsaved:
-            sums, outputs = (torch.cat(parts) for parts in zip(*self._unsaved, strict=True))
+        if parts := self._unsaved + self._fresh:
+            sums, outputs = _joined(parts)
             self._next.save({"sums": sums, "outputs": outputs}, {})
-            self._unsaved, self._unsaved_bytes, self._place = [], 0, self._place + len(sums)
+            self._drop_unsaved()
+            self._place += len(sums)
             self._next = self._segment(self._place)
 
     def forget(self, place: int) -> None:
         """The first `place` answers, all that there are, have been saved in another form."""
-        self._unsaved, self._unsaved_bytes = [], 0
+        self._drop_unsaved()
         self._remove_segments()
         self.start_at(place)
 
@@ -93,12 +100,22 @@ class Journal(Recorder):
     def segments(self) -> list[Path]:
         return list(self._counter.parent.glob(f"{self.key}-answers-*"))
 
+    def _drop_unsaved(self) -> None:
+        self._unsaved: list[Part] = []
+        self._fresh: list[Part] = []
+        self._unsaved_bytes = 0
+
     def _segment(self, place: int) -> Checkpoint:
         return Checkpoint(self.folder, f"{self.key}-answers-{place}")
 
     def _remove_segments(self) -> None:
         for path in self.segments():
             path.unlink()
+
+
+def _joined(parts: list[Part]) -> Part:
+    sums, outputs = zip(*parts, strict=True)
+    return torch.cat(sums), torch.cat(outputs)
 
 
 def _sums(images: Tensor) -> Tensor:
