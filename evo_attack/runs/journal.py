@@ -23,6 +23,10 @@ Part = tuple[Tensor, Tensor]
 class Journal(Recorder):
     """Segments of answers, each named for its place in the stream, and a count of images sent."""
 
+    _unsaved: list[Part]
+    _fresh: list[Part]
+    _unsaved_bytes: int
+
     def __init__(self, folder: RunFolder, key: str, answers: bool) -> None:
         self.folder, self.key, self.keeps_answers = folder, key, answers
         self._counter = folder.new_file(f"{CHECKPOINTS}/{key}-sent")
@@ -101,9 +105,7 @@ class Journal(Recorder):
         return list(self._counter.parent.glob(f"{self.key}-answers-*"))
 
     def _drop_unsaved(self) -> None:
-        self._unsaved: list[Part] = []
-        self._fresh: list[Part] = []
-        self._unsaved_bytes = 0
+        self._unsaved, self._fresh, self._unsaved_bytes = [], [], 0
 
     def _segment(self, place: int) -> Checkpoint:
         return Checkpoint(self.folder, f"{self.key}-answers-{place}")
