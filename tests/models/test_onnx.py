@@ -39,7 +39,7 @@ def test_each_form_of_input_gives_the_modules_results(tmp_path, form, options):
     [
         (("N", 192), {}, "layout open"),
         (("N", 3, 8, 8), {"shape": "3x9x9"}, "declares"),
-        (("N", 3, 8, 8), {"rate": 3}, "local"),
+        (("N", 3, 8, 8), {"rate": 3}, "behind a URL"),
     ],
 )
 def test_what_is_open_or_wrong_is_named(tmp_path, sizes, options, message):
