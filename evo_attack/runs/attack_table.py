@@ -43,14 +43,10 @@ def _row(search: dict[str, Any], name: str, classes: Classes) -> dict[str, Any]:
     def number_cells(*columns: str) -> dict[str, str]:
         return {key: "" if math.isnan(search[key]) else f"{search[key]:.7g}" for key in columns}
 
-    index, target, fooled = (
-        search["given_index"],
-        search["targets"],
-        search["status"] == Status.FOOLED,
-    )
-    stem = f"{index:06d}" + (
-        "" if name == str(index) else f"-{file_stem(PurePosixPath(name).stem)}"
-    )
+    index, target = search["given_index"], search["targets"]
+    fooled, stem = search["status"] == Status.FOOLED, f"{index:06d}"
+    if name != str(index):
+        stem += f"-{file_stem(PurePosixPath(name).stem)}"
     aim = "" if target == NONE else f"-to-{target}"
     return {
         "index": index,

@@ -80,12 +80,12 @@ def _start(
     """Begin or resume one run. The function returned waits for it, and saves it."""
     if folder:
         classes = None if task.classes is None else task.classes.tolist()
-        decisive: dict[str, Any] = {
+        decisive = {
             "seed": task.seed,
             "classes": classes,
             "device": executor.device.type,
+            "customise": name_of(task.customise),
         }
-        decisive["customise"] = name_of(task.customise)
         folder.begin(
             model=model_identity(model),
             encoding=task.encoding.describe(),
