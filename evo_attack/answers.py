@@ -20,14 +20,16 @@ class Answers:
         scores: (N, classes) finite logarithms of probabilities, up to a constant per row.
         normalised: Whether that constant is zero. Probabilities are never renormalised.
         valid: (N,) false where the model gave NaN or infinity; those rows' scores are zero.
+        outputs: The model's own numbers, with nothing hidden.
     """
 
     scores: Tensor
     normalised: bool
     valid: Tensor
+    outputs: Tensor
 
     def __getitem__(self, rows: Tensor) -> "Answers":
-        return Answers(self.scores[rows], self.normalised, self.valid[rows])
+        return Answers(self.scores[rows], self.normalised, self.valid[rows], self.outputs[rows])
 
     @property
     def log_probabilities(self) -> Tensor:
@@ -42,6 +44,17 @@ class Answers:
     def confidence(self) -> Tensor:
         return self.log_probabilities.amax(1).exp().where(self.valid, torch.nan)
 
+    @property
+    def shown(self) -> Tensor:
+        """(N, classes) false where a class is hidden, or its probability is zero."""
+        return (self.scores - ABSENT).abs() > (1e-3 if self.normalised else -1)
+
+    @property
+    def are_labels(self) -> bool:
+        """Whether every answer names one class and says no more, so that none has a confidence."""
+        bare = (self.shown.sum(1) == 1) & (self.scores.amax(1) == 0)
+        return bool((bare | ~self.valid).all())
+
     def limited(self, access: Access) -> "Answers":
         """What would be left of these answers if the model told less."""
         if access == "scores":
@@ -52,13 +65,14 @@ class Answers:
         else:
             values, shown = self.log_probabilities.topk(min(5, self.scores.shape[1]))
         scores = torch.full_like(self.scores, ABSENT).scatter_(1, shown, values.clamp(min=ABSENT))
-        return Answers(scores, True, self.valid)
+        return Answers(scores, True, self.valid, self.outputs)
 
 
 class Reading:
     """Works out what kind of numbers a model returns, from all that it has returned so far.
 
-    Outputs count as probabilities (or as their logarithms) until one row cannot be.
+    Outputs count as probabilities (or as their logarithms) until one row cannot be. They need
+    not sum to 1: classes may be hidden, or each have a sigmoid of its own.
     """
 
     def __init__(self, declared: Outputs, so_far: str | None = None) -> None:
@@ -78,12 +92,13 @@ class Reading:
         """Rule out the kinds that these (N, columns) outputs contradict."""
         if self._declared == "probabilities" or self.kind == "logits":
             return
-        logarithms = _look_like_probabilities(outputs.exp()) & (outputs.shape[1] > 1)
+        logarithms = _look_like_distributions(outputs.exp()) & (outputs.shape[1] > 1)
         broken = ~outputs.isfinite().all(1) & ~logarithms
-        self._may_be_probabilities &= bool((_look_like_probabilities(outputs) | broken).all())
+        self._may_be_probabilities &= bool((_are_shares(outputs) | broken).all())
         self._may_be_logarithms &= bool((logarithms | broken).all())
 
     def read(self, outputs: Tensor) -> Answers:
+        given = outputs
         if outputs.shape[1] == 1:
             other = 1 - outputs if self._may_be_probabilities else torch.zeros_like(outputs)
             outputs = torch.cat([other, outputs], 1)
@@ -93,15 +108,40 @@ class Reading:
         valid = outputs.abs().amax(1) < torch.inf
         if self._may_be_probabilities:
             outputs = outputs.clamp(min=_LEAST_PROBABILITY).log()
-        return Answers(outputs.masked_fill(~valid[:, None], 0), self.kind != "logits", valid)
+        return Answers(outputs.masked_fill(~valid[:, None], 0), self.kind != "logits", valid, given)
 
 
-def _look_like_probabilities(outputs: Tensor) -> Tensor:
-    """Per row: a distribution, perhaps rounded, or with all but its top classes set to zero."""
-    in_range = ((outputs >= 0) & (outputs <= 1 + 1e-6)).all(1)
-    columns = outputs.shape[1]
-    if columns == 1:
-        return in_range
+def discrepancy(first: Tensor, second: Tensor, unit: float) -> Tensor:
+    """(N,) how far two outputs for the same images lie apart, in proportion to their size.
+
+    It looks at the two leading classes, and at probabilities through their logarithms: those of
+    any two confident models are nearly equal. `unit` is the size below which scores count as zero.
+    """
+    both = torch.cat([first, second.to(first.dtype)])
+    if both.shape[1] == 1:
+        logarithms = torch.cat([1 - both, both], 1).clamp(min=1e-3).log()
+    else:
+        logarithms = both.clamp(min=_LEAST_PROBABILITY).log()
+    shares = _are_shares(both).view(2, -1, 1).all(0).repeat(2, 1)
+    scores = logarithms.where(shares, both).nan_to_num(ABSENT, -ABSENT, ABSENT)
+    first, second = scores.split(len(first))
+    top, classes = first.topk(2)
+    change = (second.gather(1, classes) - top).abs().maximum((second.topk(2).values - top).abs())
+    return (change / (unit + top.abs() + top[:, :1].abs())).amax(1)
+
+
+def unit_of(outputs: Tensor) -> float:
+    """1, or less for a model whose numbers are all tiny."""
+    return float((10 * outputs.nan_to_num(0, 0, 0).abs().amax()).clamp(0.05, 1))
+
+
+def _are_shares(outputs: Tensor) -> Tensor:
+    return ((outputs >= 0) & (outputs <= 1 + 1e-6)).all(1)
+
+
+def _look_like_distributions(outputs: Tensor) -> Tensor:
+    """Per row: perhaps rounded, or with all but its top classes set to zero."""
+    in_range, columns = _are_shares(outputs), outputs.shape[1]
     total, shown = outputs.sum(1), (outputs > 0).sum(1)
     rounding = 0.011 + 0.005 * shown
     complete = total >= 1 - rounding

@@ -13,6 +13,7 @@ from evo_attack.classes import Classes
 from evo_attack.data.arrays import held_in_memory
 from evo_attack.data.datasets import DatasetSource
 from evo_attack.data.loading import open_images
+from evo_attack.data.sampling import Selection
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, require_integer
 from evo_attack.fooling_results import Fooled
@@ -47,7 +48,13 @@ Shown = TypeVar("Shown", Result, Fooled, Trained, Comparison)
 
 
 def load_images(
-    images: Any, model: Any = None, *, labels: Any = None, limit: int | None = None
+    images: Any,
+    model: Any = None,
+    *,
+    labels: Any = None,
+    limit: int | None = None,
+    first: int | None = None,
+    seed: int = 0,
 ) -> tuple[Tensor, Tensor | None]:
     """Read images into memory, at the model's size.
 
@@ -55,7 +62,9 @@ def load_images(
         images: A file, a folder, a labels file, an .npz, a demo: name, an array or a dataset.
         model: Gives the size, and the class names that labels may use.
         labels: As for `attack`.
-        limit: Take only the first so many.
+        limit: Take a sample of so many, spread over the classes.
+        first: Take the first so many instead.
+        seed: Fixes the sample. An attack with the same seed takes the same images.
 
     Returns:
         uint8 (N, C, H, W) images, and int64 (N,) labels or None.
@@ -65,7 +74,7 @@ def load_images(
         model = load_model(model)
         image_format, classes = model.format, model.classes
     with private_global_generators(seed=0):
-        source = open_images(images, labels, image_format, classes, limit)
+        source = open_images(images, labels, image_format, classes, Selection(limit, first, seed))
         return source.read(0, len(source))
 
 
@@ -82,6 +91,7 @@ def attack(
     access: Access = "scores",
     max_queries: int | None = None,
     limit: int | None = None,
+    first: int | None = None,
     batch_size: int | None = None,
     unit_size: int | None = None,
     device: Any = None,
@@ -108,7 +118,8 @@ def attack(
             An image that flips but falls short is still a success, with its best confidence.
         access: What the search may see: "scores", "top5" or "label".
         max_queries: The most images that the whole run may send to the model.
-        limit: Attack only the first so many images.
+        limit: Attack a sample of so many images, spread over the classes and fixed by `seed`.
+        first: Attack the first so many instead.
         batch_size: The most images in one call to the model.
         unit_size: How many images are read and attacked together.
         device: By default CUDA, where there is one.
@@ -128,13 +139,13 @@ def attack(
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "attack") as folder:
         model = load_model(model)
-        source = _open(images, labels, model, limit)
+        source = _open(images, labels, model, Selection(limit, first, seed))
         kind = PatchRun if isinstance(method, UniversalPatch) else AttackRun
         run = kind(model, source, method, target, settings, engine, progress)
         if model.remote:
             run.announce()
         result = run.run(folder, customise)
-        if folder:
+        if folder and not folder.finished:
             write_contact_sheet(folder)
     return _presented(result)
 
@@ -271,6 +282,7 @@ def train(
     seed: int = 0,
     *,
     limit: int | None = None,
+    first: int | None = None,
     device: Any = None,
     out: str | Path | None = None,
     progress: OnProgress | None = None,
@@ -290,7 +302,7 @@ def train(
     require_integer("seed", seed, least=0)
     with run_folder(out, "training") as folder:
         model = load_model(model)
-        source = _open(images, labels, model, limit)
+        source = _open(images, labels, model, Selection(limit, first, seed))
         if not isinstance(source, DatasetSource):  # which may vary its images on every read
             source = held_in_memory(source)
         run = TrainingRun(model, source, method, seed, None if device is None else str(device))
@@ -314,7 +326,7 @@ def check(
             model is asked about noise.
     """
     model = load_model(model)
-    source = None if images is None else _open(images, labels, model)
+    source = None if images is None else _open(images, labels, model, Selection())
     return run_check(model, source, EngineSettings(batch_size, device, compile))
 
 
@@ -331,6 +343,7 @@ def compare(
     access: Access = "scores",
     max_queries: int | None = None,
     limit: int | None = None,
+    first: int | None = None,
     batch_size: int | None = None,
     unit_size: int | None = None,
     device: Any = None,
@@ -362,11 +375,14 @@ def compare(
             loaded = [replace(load_model(m), name=name) for name, m in models.items()]
         else:
             loaded = list(map(load_model, models if isinstance(models, list | tuple) else [models]))
-        subjects = [(model, _open(images, labels, model, limit)) for model in loaded]
+        subjects = [
+            (model, _open(images, labels, model, Selection(limit, first, seed))) for model in loaded
+        ]
         given["target"] = target if isinstance(target, str | int) else None
         run = CompareRun(subjects, entries, target, settings, engine, progress)
         comparison = run.run(folder, given)
-    return _presented(comparison)
+    trials = [replace(t, result=t.result and _with_plot(t.result)) for t in comparison.trials]
+    return _presented(replace(comparison, trials=trials))
 
 
 def write_report(run: str | Path) -> Path:
@@ -379,6 +395,10 @@ def write_report(run: str | Path) -> Path:
 def _presented(result: Shown) -> Shown:
     if result.folder:
         write_report(result.folder)
+    return _with_plot(result)
+
+
+def _with_plot(result: Shown) -> Shown:
     return replace(result, plotter=_plot)
 
 
@@ -388,6 +408,6 @@ def _plot(result: Any) -> "Figure":
     return plot_of(result)
 
 
-def _open(images: Any, labels: Any, model: Model, limit: int | None = None) -> ImageSource:
+def _open(images: Any, labels: Any, model: Model, selection: Selection) -> ImageSource:
     with private_global_generators(seed=0):
-        return open_images(images, labels, model.format, model.classes, limit)
+        return open_images(images, labels, model.format, model.classes, selection)

@@ -64,6 +64,10 @@ class Classes:
         found = {text: self._index(text, all_named, where) for text in distinct}
         return [found[text] for text in written]
 
+    def all_named(self, written: Iterable[str]) -> bool:
+        """Whether each of these is a word that names a class."""
+        return all(_key(text) in self._lookup and not _NUMBER.fullmatch(text) for text in written)
+
     @property
     def are_words(self) -> bool:
         """False where the names are unknown, or only repeat the numbers."""

@@ -3,9 +3,15 @@
 from collections.abc import Collection, Sequence
 from numbers import Integral
 
+from evo_attack.masking import without_url_credentials
+
 
 class EvoAttackError(Exception):
     """A fault whose message names its cause. The command line prints it without a traceback."""
+
+    def __init__(self, message: str = "") -> None:
+        # Messages quote what the user typed, and a URL can be typed in any place.
+        super().__init__(without_url_credentials(message))
 
 
 class InputError(EvoAttackError, ValueError):

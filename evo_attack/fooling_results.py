@@ -10,6 +10,7 @@ from torch import Tensor
 from cppn import Population
 from evo_attack.methods.encodings import Encoding
 from evo_attack.showing import Showable
+from evo_attack.wording import percent
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,7 +19,8 @@ class Fooled(Showable):
 
     Attributes:
         images: uint8 (classes, C, H, W).
-        confidence: The probability of each image's own class, from a confirming query.
+        confidence: The probability of each image's own class, from a confirming query. NaN if
+            the model gives only labels.
         predicted: The model's top class for each image.
         queries: The answers that the whole run used, the confirming ones included.
         history: Per generation, the queries so far and the median, least and most confidence.
@@ -43,7 +45,7 @@ class Fooled(Showable):
     def success(self) -> Tensor:
         """Whether the image's class is the model's top class, with the confidence asked for."""
         least = self.settings["confidence"] or 0
-        return (self.predicted == self.classes) & (self.confidence >= least)
+        return (self.predicted == self.classes) & ~(self.confidence < least)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -51,18 +53,23 @@ class Fooled(Showable):
             "classes": len(self.classes),
             "fooled": int(self.success.sum()),
             "confidence_goal": self.settings["confidence"],
-            "median_confidence": float(self.confidence.quantile(0.5)),
-            "least_confidence": float(self.confidence.min()),
+            "median_confidence": _known(self.confidence.quantile(0.5)),
+            "least_confidence": _known(self.confidence.min()),
             "generations": len(self.history),
             "queries": self.queries,
             "overhead": dict(self.overhead),
+            "total_queries": self.queries + sum(self.overhead.values()),
             "seconds": round(self.seconds, 3),
             "notes": list(self.notes),
         }
 
     def __repr__(self) -> str:
-        median = float(self.confidence.quantile(0.5))
+        summary = self.summary()
         return (
-            f"<Fooled: {len(self.classes)} classes at a median confidence of {median:.2%} "
-            f"after {self.queries:,} queries>"
+            f"<Fooled: {summary['fooled']} of {len(self.classes)} classes after {self.queries:,} "
+            f"queries, median confidence {percent(summary['median_confidence'])}>"
         )
+
+
+def _known(confidence: Tensor) -> float | None:
+    return None if confidence.isnan() else float(confidence)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from evo_attack.answers import Answers, Reading
+from evo_attack.condensing import FEW_CLASSES, condensed, expanded
 from evo_attack.errors import ModelError, QueriesExhausted, is_out_of_memory
 from evo_attack.image_format import Shape
 from evo_attack.models.batching import batch_size_for, default_batch_size
@@ -17,6 +18,7 @@ from evo_attack.settings import Access, EngineSettings
 from evo_attack.tally import LOST, Tally
 
 UNLIMITED = 2**62
+MOST_SCORES_AT_ONCE = 2**24
 Score = Callable[[Tensor], Tensor]
 Through = Callable[[Score, Tensor, int], Tensor]
 """Takes the call to the model, a batch and its offset, and returns the batch's outputs."""
@@ -92,7 +94,8 @@ class Oracle:
     def chunk_size(self) -> int:
         """How many candidates to render and ask about at a time. It ignores `batch_size`."""
         batch = default_batch_size(self.shape, self.device)
-        return batch * (32 if self.device.type == "cpu" else 4)
+        fitting = max(1, MOST_SCORES_AT_ONCE // self.classes)
+        return min(batch * (32 if self.device.type == "cpu" else 4), fitting)
 
     def remaining(self, rows: Tensor) -> Tensor:
         return self.budget - self.spent[rows]
@@ -110,27 +113,45 @@ class Oracle:
             granted &= in_turn <= allowed
         return granted
 
-    def ask(self, images: Tensor, rows: Tensor | None = None) -> Answers:
+    def ask(
+        self,
+        images: Tensor,
+        rows: Tensor | None = None,
+        *,
+        focus: Tensor | None = None,
+        alone: bool = False,
+    ) -> Answers:
         """What the searches of `rows` may see of the model's answers to these images."""
-        return self.read(self.outputs(images, rows))
+        return self.read(self.outputs(images, rows, focus=focus, alone=alone))
 
     def read(self, outputs: Tensor) -> Answers:
         return self.reading.read(outputs).limited(self.access)
 
     @torch.no_grad()
     def outputs(
-        self, images: Tensor, rows: Tensor | None = None, through: Through | None = None
+        self,
+        images: Tensor,
+        rows: Tensor | None = None,
+        through: Through | None = None,
+        *,
+        focus: Tensor | None = None,
+        alone: bool = False,
     ) -> Tensor:
         """The model's own numbers for uint8 images, each charged to the search in `rows`.
 
-        Without `rows`, all are charged to the first search.
+        Without `rows`, all are charged to the first search. With a `focus`, the one class per
+        image that matters beside the top ones, wide answers are condensed. Images that go `alone`
+        get a call each.
         """
         parts: list[Tensor] = []
         before = self.answered
         done, batches = 0, self._session.batches_per_call
         while done < len(images):
+            some = slice(done, done + (1 if alone else self.batch_size * batches))
             try:
-                part = self._send(images[done : done + self.batch_size * batches], done, through)
+                part = self._send(
+                    images[some], done, through, focus if focus is None else focus[some]
+                )
             except (QueriesExhausted, ModelError) as error:
                 cause = (
                     "a failed call" if isinstance(error, ModelError) else "cut off by max_queries"
@@ -169,12 +190,15 @@ class Oracle:
             self.overhead[cause] += count
             self._recorder.count(self.sent)
 
-    def _send(self, batch: Tensor, start: int, through: Through | None) -> Tensor | None:
+    def _send(
+        self, batch: Tensor, start: int, through: Through | None, focus: Tensor | None
+    ) -> Tensor | None:
         """One call to the model. None if it failed in a way that has now been put right."""
         if (replayed := self._recorder.replay(batch)) is not None:
             self.overhead[LOST] -= len(replayed)
-            self.columns = replayed.shape[1]
-            return replayed
+            self.columns = self.columns or replayed.shape[1]
+            whole = replayed.shape[1] == self.columns
+            return replayed if whole else expanded(replayed, self.columns)
         count = len(batch)
         padding = self._padding(count)
         if count + padding > self.left_in_run:
@@ -191,7 +215,11 @@ class Oracle:
         if self.columns not in (None, outputs.shape[1]):
             raise ModelError(f"The model gave {self.columns} scores, then {outputs.shape[1]}.")
         self.columns = outputs.shape[1]
-        self._recorder.record(batch, outputs)
+        kept = outputs
+        if focus is not None and self.columns > FEW_CLASSES:
+            kept = condensed(outputs, focus)
+            outputs = expanded(kept, self.columns)
+        self._recorder.record(batch, outputs, kept)
         return outputs
 
     def _recover(self, error: Exception, count: int) -> None:

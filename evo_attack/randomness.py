@@ -1,11 +1,21 @@
 """Seeds, and the protection of the user's global random generators."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import RLock
+from typing import ClassVar
 
 import numpy as np
 import torch
+
+
+class _Blocks:
+    """The open blocks of all threads. The last to close restores what the first one found."""
+
+    lock: ClassVar = RLock()
+    open = 0
+    restore_first: Callable[[], None]
 
 
 def derived_seed(*path: int) -> int:
@@ -16,18 +26,41 @@ def derived_seed(*path: int) -> int:
 @contextmanager
 def private_global_generators(seed: int | None = None) -> Iterator[None]:
     """Let models, datasets and stock DEAP draw from the global generators, then put them back."""
+    with _Blocks.lock:
+        generators = [torch.default_generator, *torch.cuda.default_generators]
+        restore = _saved(generators)
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+            # torch.manual_seed would also reseed devices whose state was not saved.
+            for generator in generators:
+                generator.manual_seed(seed)
+        if _Blocks.open == 0:
+            _Blocks.restore_first = restore
+        _Blocks.open += 1
+    try:
+        yield
+    finally:
+        with _Blocks.lock:
+            _Blocks.open -= 1
+            (restore if _Blocks.open else _Blocks.restore_first)()
+
+
+@contextmanager
+def exclusive_global_generators(seed: int) -> Iterator[None]:
+    """For a short piece of stock code, which a run in another thread must not reseed."""
+    with _Blocks.lock, private_global_generators(seed):
+        yield
+
+
+def _saved(generators: list[torch.Generator]) -> Callable[[], None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else range(0)
-    with torch.random.fork_rng(devices=gpus):
-        try:
-            if seed is not None:
-                random.seed(seed)
-                np.random.seed(seed)
-                # torch.manual_seed would also reseed devices whose state was not saved.
-                torch.default_generator.manual_seed(seed)
-                for gpu in gpus:
-                    torch.cuda.default_generators[gpu].manual_seed(seed)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    states = [generator.get_state() for generator in generators]
+
+    def restore() -> None:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    return restore

@@ -21,8 +21,8 @@ class Recorder:
         """Earlier outputs for the first few of these images, if there are any."""
         return None
 
-    def record(self, images: Tensor, outputs: Tensor) -> None:
-        """Told of every fresh answer."""
+    def record(self, images: Tensor, outputs: Tensor, kept: Tensor) -> None:
+        """Told of every fresh answer, and of the form in which `replay` is to give it back."""
 
     def flush(self) -> None:
         """The work is about to stop unfinished."""

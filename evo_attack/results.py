@@ -12,18 +12,47 @@ import torch
 from deap.tools import Logbook
 from torch import Tensor
 
+from evo_attack.classes import Classes
 from evo_attack.methods import Method
 from evo_attack.showing import Showable
+from evo_attack.wording import within
 
 NONE = -1
-"""In a column of classes: untargeted, or no valid answer."""
+"""In a column of classes: untargeted, or no valid answer. In `first_success`: there was none."""
 
 
 class Status(StrEnum):
     FOOLED = "fooled"
     BUDGET_SPENT = "budget spent"
     ALREADY_WRONG = "already wrong"
+    INCONCLUSIVE = "inconclusive"
     ERROR = "error"
+
+
+class Detail(StrEnum):
+    """Why a search ended as it did, where its status does not say it all."""
+
+    NOTHING = ""
+    EXHAUSTED = "every candidate was tried"
+    FINISHED = "the method took all its steps"
+
+    IS_TARGET = "its label is the target"
+    UNSTEADY = "wrong in most repeats"
+
+    NOT_BEGUN = "the budget ended before the search began"
+    CUT_SHORT = "the search was cut short"
+    RANDOM = "the search was random"
+    FLAT = "the scores never moved"
+    BLIND = "the scores seldom moved"
+    NO_HEADWAY = "no candidate came nearer than the original"
+    UNCONFIRMED = "a success did not hold"
+    ONE_CLASS = "the model gives every image one class"
+
+    CUT_OFF = "max_queries ran out"
+    FAILED = "the model failed"
+    INVALID = "the model gave NaN or infinite scores"
+    OUT_OF_BOUND = "the search left the threat's bound"
+    NO_GRADIENT = "the gradients were zero"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +65,9 @@ class Rows:
         correct: Whether the model got the original right.
         detail: Why the search ended as it did, where the status does not say it all.
         queries: The answers that the search used, the clean and the confirming one included.
-        predicted: With `confidence`, the model's answer to the adversarial image.
+        first_success: Those of them up to the first success, after which the search may go on.
+        predicted: With `confidence`, the model's answer to the adversarial image. A model that
+            gives only labels has NaN for a confidence.
         distance: The size of the change, in the threat's measure.
         distortion: The root mean square of the change, on the [0, 1] scale.
     """
@@ -48,6 +79,7 @@ class Rows:
     status: list[Status]
     detail: list[str]
     queries: Tensor
+    first_success: Tensor
     clean_predicted: Tensor
     clean_confidence: Tensor
     predicted: Tensor
@@ -60,6 +92,9 @@ class Rows:
 
     def has_status(self, status: Status) -> Tensor:
         return torch.tensor([own == status for own in self.status], dtype=torch.bool, device="cpu")
+
+    def has_detail(self, detail: Detail) -> Tensor:
+        return torch.tensor([own == detail for own in self.detail], dtype=torch.bool, device="cpu")
 
     @property
     def success(self) -> Tensor:
@@ -106,6 +141,9 @@ class Result(Rows, Showable):
 
     Attributes:
         overhead: Images sent that gave no search an answer, by cause.
+        labelled: False where the model's own predictions stood in for labels.
+        classes: The model's.
+        fault: What is wrong with the model as a whole, if anything. No verdict on it stands.
         notes: What a reader must know before trusting the figures.
         history: One line per generation of each work unit.
         settings: All that is needed to repeat the run, with the defaults filled in.
@@ -115,6 +153,9 @@ class Result(Rows, Showable):
     method: Method
     settings: dict[str, Any]
     overhead: dict[str, int]
+    labelled: bool
+    classes: Classes
+    fault: str | None
     notes: list[str]
     history: Logbook
     seconds: float
@@ -127,23 +168,48 @@ class Result(Rows, Showable):
         """uint8 (N, C, H, W); the original where the attack failed."""
         return self.read_adversarial()
 
+    @property
+    def budgets_reached(self) -> tuple[int, int]:
+        """The least and the most that a search could spend: the budget, unless it was cut off."""
+        budget, cut = self.settings["budget"], self.has_detail(Detail.CUT_OFF)
+        if not cut.any():
+            return budget, budget
+        begun = cut & self.attacked
+        most = int(self.queries.max())
+        return int(self.queries[begun].min()) if begun.any() else most, most
+
     def success_within(self, queries: int) -> float:
-        """The share of the attacked images that were fooled with at most so many queries."""
-        return float((self.success & (self.queries <= queries)).sum() / self.attacked.sum())
+        """The share of the attacked images that were first fooled with at most so many queries."""
+        return float((self.success & (self.first_success <= queries)).sum() / self.attacked.sum())
 
     def summary(self) -> dict[str, Any]:
         """Plain numbers, each rate beside its counts. A rate of nothing is None."""
         success, errors = self.success, self.has_status(Status.ERROR)
-        images = len(self.index.unique())
-        answered = len(self.index[self.clean_predicted != NONE].unique())
-        correct = len(self.index[self.correct].unique())
-        unsafe = len(self.index[self.correct & (success | errors)].unique())
+        doubtful, (least_budget, budget) = (
+            self.has_status(Status.INCONCLUSIVE),
+            self.budgets_reached,
+        )
+
+        def images(rows: Tensor) -> int:
+            return len(self.index[rows].unique())
+
+        answered, correct = images(self.clean_predicted != NONE), images(self.correct)
+        # With all targets an image has many rows, and is robust only if each of them is.
+        judged = images((self.targets == NONE) | (self.targets != self.labels))
+        robust = images(self.attacked) - images(self.attacked & (success | errors | doubtful))
+        inconclusive = images(success | errors | doubtful) - images(success | errors)
         fooled, attacked = int(success.sum()), int(self.attacked.sum())
-        cost = self.queries[success].double()
+        cost, queries = self.first_success[success].double(), int(self.queries.sum())
         return {
             "threat": self.method.threat,
-            "budget": self.settings["budget"],
-            "images": images,
+            "budget": budget,
+            "least_budget": least_budget,
+            "images": len(self.index.unique()),
+            "classes": len(self.classes.names),
+            "classes_covered": list(
+                map(self.classes.name, self.labels[self.attacked].unique().tolist())
+            ),
+            "labelled": self.labelled,
             "correct": correct,
             "clean_accuracy": correct / answered if answered else None,
             "answered": answered,
@@ -151,26 +217,38 @@ class Result(Rows, Showable):
             "fooled": fooled,
             "success_rate": fooled / attacked if attacked else None,
             "success_interval": wilson_interval(fooled, attacked),
-            "images_fooled": len(self.index[success].unique()),
-            "robust": correct - unsafe,
-            "robust_accuracy": (correct - unsafe) / images,
+            "images_fooled": images(success),
+            "judged": judged,
+            "robust": robust,
+            "robust_accuracy": robust / judged if judged else None,
+            "inconclusive": inconclusive,
             "errors": int(errors.sum()),
-            "queries": int(self.queries.sum()),
-            "median_queries_to_fool": float(cost.quantile(0.5)) if fooled else None,
-            "mean_queries_to_fool": float(cost.mean()) if fooled else None,
-            "mean_confidence": float(self.confidence[success].mean()) if fooled else None,
-            "mean_distance": float(self.distance[success].mean()) if fooled else None,
-            "mean_distortion": float(self.distortion[success].mean()) if fooled else None,
+            "fault": self.fault,
+            "queries": queries,
             "overhead": dict(self.overhead),
+            "total_queries": queries + sum(self.overhead.values()),
+            "median_queries_to_fool": float(cost.quantile(0.5)) if fooled else None,
+            "mean_queries_to_fool": mean_or_none(cost),
+            "mean_confidence": mean_or_none(self.confidence[success]),
+            "mean_distance": mean_or_none(self.distance[success]),
+            "mean_distortion": mean_or_none(self.distortion[success]),
             "seconds": round(self.seconds, 3),
             "notes": list(self.notes),
         } | (self.patch.summary() if self.patch else {})
 
     def __repr__(self) -> str:
+        summary = self.summary()
+        doubts = f", {summary['inconclusive']} inconclusive" if summary["inconclusive"] else ""
         return (
-            f"<Result: {int(self.success.sum())} of {int(self.attacked.sum())} fooled by "
-            f"{self.method.threat} within {self.settings['budget']:,} queries>"
+            f"<Result: {summary['fooled']} of {summary['attacked']} fooled by "
+            f"{self.method.threat} {within(summary)}{doubts}>"
         )
+
+
+def mean_or_none(values: Tensor) -> float | None:
+    """Of the values that are known."""
+    mean = float(values.nanmean())
+    return None if math.isnan(mean) else mean
 
 
 def wilson_interval(successes: int, trials: int) -> list[float] | None:

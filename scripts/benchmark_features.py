@@ -55,7 +55,7 @@ class Case:
     def __init__(self, spec: str, source: str, budget: int) -> None:
         self.spec, self.source, self.budget = spec, source, budget
         self.model = ea.load_model(spec)
-        self.images, self.true_labels = ea.load_images(source, self.model, limit=1000)
+        self.images, self.true_labels = ea.load_images(source, self.model, first=1000)
         self.plain, self.rate = Plain(self.model), BareRate(self.model, self.model.shape).rate
         if self.model.differentiable:  # their first use imports SciPy and torch's compiler
             ea.attack(self.model, self.images[:1], None, ea.LBFGS(), 5)
@@ -85,9 +85,9 @@ class Case:
         usual = asdict(type(method)())
         own = [f"--{key}={value}" for key, value in asdict(method).items() if value != usual[key]]
         if isinstance(method, ea.Training):
-            return ["train", self.spec, self.source, f"--limit={count}", *own]
+            return ["train", self.spec, self.source, f"--first={count}", *own]
         if isinstance(method, Method):
-            own += ["--labels=predicted", f"--limit={count}", f"--budget={self.budget}"]
+            own += ["--labels=predicted", f"--first={count}", f"--budget={self.budget}"]
             return [name, self.spec, self.source, *own]
         return ["fool", self.spec, f"--encoding={name}", f"--budget={self.budget * count}"]
 

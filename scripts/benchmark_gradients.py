@@ -1,7 +1,7 @@
 """The white-box methods beside torchattacks, and beside one SciPy run per image.
 
 python scripts/benchmark_gradients.py linf MODEL IMAGES --eps 2/255
-python scripts/benchmark_gradients.py lbfgs MODEL IMAGES --limit 200
+python scripts/benchmark_gradients.py lbfgs MODEL IMAGES --first 200
 """
 
 import torch
@@ -15,22 +15,22 @@ import evo_attack as ea
 app = App(help=__doc__)
 
 
-def correct_images(model: ea.Model, images: str, limit: int | None) -> tuple[Tensor, Tensor, int]:
-    pixels, labels = ea.load_images(images, model, limit=limit)
+def correct_images(model: ea.Model, images: str, first: int | None) -> tuple[Tensor, Tensor, int]:
+    pixels, labels = ea.load_images(images, model, first=first)
     clean = ea.attack(model, pixels, labels, budget=1)
     return pixels[clean.correct], clean.labels[clean.correct], len(pixels)
 
 
 @app.command
 def linf(
-    model: str, images: str, /, *, eps: str = "8/255", limit: int | None = None, pgd: bool = True
+    model: str, images: str, /, *, eps: str = "8/255", first: int | None = None, pgd: bool = True
 ) -> None:
     """FGSM and PGD-40. Needs: pip install --no-deps torchattacks"""
     import torchattacks
 
     loaded = ea.load_model(model)
     plain, rows = Plain(loaded), []
-    pixels, labels, total = correct_images(loaded, images, limit)
+    pixels, labels, total = correct_images(loaded, images, first)
     bound = ea.FGSM(eps).bound / 255
     pairs = [(ea.FGSM(eps), torchattacks.FGSM(plain, bound))]
     pairs += [(ea.PGD(eps, 40), torchattacks.PGD(plain, bound, bound / 8, 40))] * pgd
@@ -61,10 +61,10 @@ def linf(
 
 
 @app.command
-def lbfgs(model: str, images: str, /, *, limit: int | None = None) -> None:
+def lbfgs(model: str, images: str, /, *, first: int | None = None) -> None:
     """L-BFGS towards a random target: all images at once, and then one at a time."""
     loaded = ea.load_model(model)
-    pixels, labels, _ = correct_images(loaded, images, limit)
+    pixels, labels, _ = correct_images(loaded, images, first)
     batched = ea.attack(loaded, pixels, labels, ea.LBFGS(), target="random")
     plain = Plain(loaded)
     began = now()

@@ -30,7 +30,7 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
         *,
         method: Method | None = None,
         budget: int = 1000,
-        limit: int | None = None,
+        first: int | None = None,
         seed: int = 0,
         confidence: float | None = None,
         access: Access = "scores",
@@ -52,7 +52,7 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
         """
         method = method or method_type()
         loaded = ea.load_model(model)
-        pixels, labels = ea.load_images(images, loaded, limit=limit)
+        pixels, labels = ea.load_images(images, loaded, first=first)
         clean = ea.attack(loaded, pixels, labels, budget=1)
         pixels, labels = pixels[clean.correct], clean.labels[clean.correct]
         table = list(csv.DictReader(published.open()))[: len(labels)] if published else []
@@ -84,7 +84,7 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
                 target=targets and targets[:count], confidence=confidence, access=access,
                 unit_size=unit_size, progress=bare,
             )  # fmt: skip
-            fooled_at = result.queries.float().where(result.success, torch.inf)
+            fooled_at = result.first_success.float().where(result.success, torch.inf)
             add(
                 "ours", fooled_at, int(result.queries.sum()), result.seconds - bare.seconds + paused
             )

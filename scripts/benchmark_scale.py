@@ -23,11 +23,11 @@ app = App(help=__doc__)
 def growth(model: str, images: str, /, *, count: int = 10_000, budget: int = 20) -> None:
     """The pixel command on a tenth of a folder of PNGs, and on all of it."""
     with TemporaryDirectory() as folder:
-        for index, image in enumerate(ea.load_images(images, model, limit=count)[0]):
+        for index, image in enumerate(ea.load_images(images, model, first=count)[0]):
             save_png(image, Path(folder) / f"{index}.png")
         small, large = (
-            timed_command("pixel", model, folder, "--budget", budget, "--limit", limit)
-            for limit in (count // 10, count)
+            timed_command("pixel", model, folder, "--budget", budget, "--first", first)
+            for first in (count // 10, count)
         )
     for name, one, other in (
         ("Seconds", small[0], large[0]),
@@ -44,7 +44,7 @@ def memory(*arguments: str) -> None:
 
 
 @app.command
-def checkpoints(model: str, images: str, /, *, budget: int = 200, limit: int | None = None) -> None:
+def checkpoints(model: str, images: str, /, *, budget: int = 200, first: int | None = None) -> None:
     """The share of a pixel attack that goes into its journal and checkpoints."""
     spent, depth = 0.0, 0
 
@@ -63,7 +63,7 @@ def checkpoints(model: str, images: str, /, *, budget: int = 200, limit: int | N
     for name in ("count", "record", "replay", "remove"):
         setattr(Journal, name, timed(getattr(Journal, name)))
     with TemporaryDirectory() as out:
-        result = ea.attack(model, images, budget=budget, limit=limit, out=out)
+        result = ea.attack(model, images, budget=budget, first=first, out=out)
     print(f"Checkpoints took {spent:.2f} of {result.seconds:.1f} s: {spent / result.seconds:.2%}")
 
 
@@ -78,7 +78,7 @@ def workers() -> None:
     seconds = []
     for count in (1, 2):
         with shared_workers(EngineSettings(workers=count)) as engine:
-            options = {"limit": 128, "unit_size": 16, "scheduler": engine.scheduler}
+            options = {"first": 128, "unit_size": 16, "scheduler": engine.scheduler}
             ea.attack(latency_bound, "demo:cifar10", "predicted", budget=1, **options)
             seconds.append(
                 ea.attack(latency_bound, "demo:cifar10", "predicted", budget=25, **options).seconds

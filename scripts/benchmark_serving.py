@@ -41,7 +41,7 @@ def kserve(file: Path, images: str, /) -> None:
     command = [programs("KSERVE_VENV") / "python", HERE / "run_kserve.py", file.resolve(), port]
     with serving(command, port, Path.cwd()) as origin, httpx2.Client(trust_env=False) as client:
         model = ea.load_model(f"{origin}/v2/models/m")
-        pixels, labels = ea.load_images(images, model, limit=512)
+        pixels, labels = ea.load_images(images, model, first=512)
         ours = rate(ea.attack(model, pixels, labels, budget=20))
         began = time.perf_counter()
         for batch in arranged(pixels / 255, model.layout).split(64) * 3:

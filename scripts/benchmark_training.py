@@ -33,18 +33,18 @@ def main(
     /,
     *,
     method: Annotated[ea.Training | None, Parameter(name="*")] = None,
-    limit: int = 1000,
+    first: int = 1000,
     restarts: int = 5,
     out: Path | None = None,
 ) -> None:
-    """Clean and FGSM accuracy are of all test digits, and PGD-50's of the first `limit`."""
+    """Clean and FGSM accuracy are of all test digits, and PGD-50's of the `first` so many."""
     method = method or ea.Training()
     torch.manual_seed(0)
     trained = ea.train(network(), train, None, method, out=out)
     print(trained.history, *trained.notes, f"Trained in {trained.seconds:.0f} s", sep="\n")
     fgsm = ea.attack(trained.model, test, None, ea.FGSM(method.eps)).summary()
     pgd = ea.attack(
-        trained.model, test, None, ea.PGD(method.eps, 50, restarts), limit=limit
+        trained.model, test, None, ea.PGD(method.eps, 50, restarts), first=first
     ).summary()
     rates = fgsm["clean_accuracy"], fgsm["robust_accuracy"], pgd["robust_accuracy"]
     print_table(

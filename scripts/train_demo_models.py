@@ -29,7 +29,7 @@ def main(name: Literal["cifar10", "mnist"], train: str, test: str, /) -> None:
     model = ea.train(DEMOS[name][0](), train, None, TRAINING[name]).model
     print(f"Test accuracy: {ea.attack(model, test, budget=1).summary()['clean_accuracy']:.2%}")
     save_file(model.network.state_dict(), ASSETS / f"{name}.safetensors")
-    images, labels = ea.load_images(test, limit=SHIPPED_IMAGES)
+    images, labels = ea.load_images(test, first=SHIPPED_IMAGES)
     np.savez_compressed(ASSETS / f"{name}.npz", images=images.permute(0, 2, 3, 1), labels=labels)
 
 

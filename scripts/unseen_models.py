@@ -51,7 +51,7 @@ def main(mnist: str, cifar10: str, /) -> None:
         for build in (tiny, large):
             torch.manual_seed(0)
             method = ea.Training("plain", epochs=2, learning_rate=0.002, judging_steps=1)
-            result = ea.train(build(*shape[:2]), images, None, method, limit=limit)
+            result = ea.train(build(*shape[:2]), images, None, method, first=limit)
             name = f"{build.__name__}{shape[1]}"
             save_file(result.model.network.state_dict(), WEIGHTS / f"{name}.safetensors")
             print(f"{name}: {result.summary()['clean_accuracy']:.1%}")

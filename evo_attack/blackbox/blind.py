@@ -15,6 +15,8 @@ from evo_attack.methods import L2, Linf, Patch
 class BlindSearch(Search):
     """Each candidate is drawn as it is rendered, so the genes say nothing."""
 
+    learns = False
+
     def __init__(self, method: Linf | L2 | Patch, referee: Referee, generator: Generator) -> None:
         super().__init__(referee, generator)
         self.method, self.queries = method, 0

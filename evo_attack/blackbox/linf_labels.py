@@ -37,6 +37,7 @@ class ShrinkingRadius(Search):
     """
 
     per_search = ("signs", "strokes", "radius", "run")
+    learns_from_labels = True
     measure = staticmethod(Goal.margin)
 
     def __init__(self, method: Linf, referee: Referee, generator: Generator) -> None:

@@ -14,6 +14,8 @@ from evo_attack.methods import Pixel
 class RandomPixels(Search):
     """Draws every candidate afresh. A genome is (row, column, colour) for each changed pixel."""
 
+    learns = False
+
     def __init__(self, method: Pixel, referee: Referee, generator: Generator) -> None:
         super().__init__(referee, generator)
         self.pixels, self.queries = method.pixels, 0
@@ -43,6 +45,7 @@ class DifferentialEvolution(RandomPixels):
     """DE/rand/1 with F = 0.5 and no crossover; a child competes with the parent at its index."""
 
     per_search = ("population", "fitness")
+    learns = True
     measure = staticmethod(Goal.odds)
 
     def __init__(self, method: Pixel, referee: Referee, generator: Generator) -> None:

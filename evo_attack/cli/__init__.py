@@ -18,7 +18,8 @@ from evo_attack.cli.fool import fool, redraw
 from evo_attack.cli.replay import replay
 from evo_attack.cli.terminal import ExitCode, complain, showing_warnings
 from evo_attack.cli.train import train
-from evo_attack.errors import EvoAttackError, ModelError
+from evo_attack.errors import EvoAttackError, ModelError, is_out_of_memory
+from evo_attack.masking import without_url_credentials
 from evo_attack.methods import METHODS
 
 app = App(
@@ -55,14 +56,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _run(arguments: Sequence[str] | None) -> int:
     try:
-        command, bound, _ = app.parse_args(arguments, exit_on_error=False)
+        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         with showing_warnings():
             return command(*bound.args, **bound.kwargs) or ExitCode.DONE
-    except CycloptsError:  # which has printed itself
+    except CycloptsError as error:
+        complain("Error", without_url_credentials(str(error)))
         return ExitCode.BAD_INPUT
     except EvoAttackError as error:
         complain("Error", "\n".join([str(error), *getattr(error, "__notes__", [])[-1:]]))
         return ExitCode.RUN_FAILED if isinstance(error, ModelError) else ExitCode.BAD_INPUT
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = "Memory ran out. Take fewer images or classes at a time (--unit-size, --classes)."
+        complain("Error", "\n".join([advice, *getattr(error, "__notes__", [])[-1:]]))
+        return ExitCode.RUN_FAILED
     except KeyboardInterrupt as error:
         complain("Interrupted", getattr(error, "__notes__", ["There was nothing to save."])[-1])
         return ExitCode.INTERRUPTED

@@ -8,12 +8,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.gate import exit_code, parse_gate
-from evo_attack.cli.terminal import ExitCode, cost_rows, print_closing, print_table, progress_bar
+from evo_attack.cli.gate import exit_code, judge, parse_gate
+from evo_attack.cli.outcomes import save_gate
+from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.methods import Method
 from evo_attack.methods.line_up import Entry
 from evo_attack.settings import EngineSettings
-from evo_attack.wording import share
+from evo_attack.wording import (
+    NOT_AVAILABLE,
+    classes_covered,
+    clean_accuracy,
+    query_rows,
+    share,
+    within,
+)
 
 if TYPE_CHECKING:
     from evo_attack.results import Result
@@ -30,6 +38,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         settings: options.AttackOptions = None,
         labels: options.Labels = None,
         limit: options.Limit = None,
+        first: options.First = None,
         model_settings: options.ModelOptions = None,
         engine: options.EngineOptions = None,
         fail_under: options.FailUnder = (),
@@ -48,19 +57,21 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
                 method,
                 target=target,
                 limit=limit,
+                first=first,
                 out=output.folder(method_type.name),
                 progress=progress,
                 **options.given(settings),
                 **asdict(engine or EngineSettings()),
             )
         summary = result.summary()
+        case = summary | {"model": loaded.name, "family": family}
+        verdict = judge(gate, summary, [case]) if gate else None
+        added = save_gate(result.folder, verdict)
         if output.json:
-            print(json.dumps(summary | {"folder": str(result.folder)}, indent=2))
+            print(json.dumps(summary | added, indent=2))
         else:
             print_result(f"{summary['threat']} against {loaded.name}", result)
-        return exit_code(
-            summary["errors"], gate, [summary | {"model": loaded.name, "family": family}]
-        )
+        return exit_code(summary, verdict)
 
     own_options: Any = Annotated[method_type | None, options.flattened(options.METHOD)]
     command.__annotations__["method"] = own_options
@@ -71,24 +82,30 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
 
 def print_result(title: str, result: "Result") -> None:
     summary = result.summary()
-    within = f"within {summary['budget']:,} queries"
     success = share(summary["fooled"], summary["attacked"])
     if interval := summary["success_interval"]:
         success += f", 95% interval {interval[0]:.1%} to {interval[1]:.1%}"
     rows = [
-        ("Clean accuracy", share(summary["correct"], summary["answered"])),
-        (f"Fooled {within}", success),
-        (f"Robust accuracy {within}", share(summary["robust"], summary["images"])),
+        ("Clean accuracy", clean_accuracy(summary, summary["answered"])),
+        (f"Fooled {within(summary)}", success),
+        (f"Robust accuracy {within(summary)}", share(summary["robust"], summary["judged"])),
     ]
+    if summary["inconclusive"]:
+        rows.append(
+            ("Inconclusive, so not robust", share(summary["inconclusive"], summary["judged"]))
+        )
+    rows.append(("Classes covered", classes_covered(summary)))
     if len(result) > summary["images"]:
         reached = share(summary["images_fooled"], summary["correct"])
         rows.insert(2, ("Images sent to at least one target", reached))
     if summary["fooled"]:
         median, mean = summary["median_queries_to_fool"], summary["mean_queries_to_fool"]
-        rows.append(("Queries per success", f"median {median:,.0f}, mean {mean:,.0f}"))
-        rows.append(("Confidence in the wrong class", f"mean {summary['mean_confidence']:.1%}"))
+        rows.append(("Queries to the first success", f"median {median:,.0f}, mean {mean:,.0f}"))
+        confidence = summary["mean_confidence"]
+        shown = NOT_AVAILABLE if confidence is None else f"mean {confidence:.1%}"
+        rows.append(("Confidence in the wrong class", shown))
         rows.append(("RMS distortion", f"mean {summary['mean_distortion']:.4f}"))
     if summary["errors"]:
         rows.append(("Errors", f"{summary['errors']:,}"))
-    print_table(title, rows + cost_rows(summary))
+    print_table(title, rows + query_rows(summary))
     print_closing(summary["notes"], result.folder)

@@ -10,14 +10,15 @@ from cyclopts import Parameter, Token, convert
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.gate import exit_code, parse_gate
+from evo_attack.cli.gate import exit_code, judge, parse_gate
+from evo_attack.cli.outcomes import save_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError
 from evo_attack.methods.line_up import Family, Threats
 from evo_attack.methods.threats import Amount
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.toml_file import read_toml
-from evo_attack.wording import share
+from evo_attack.wording import classes_covered, query_rows, share, within
 
 if TYPE_CHECKING:
     from evo_attack.runs.comparison import Comparison
@@ -48,6 +49,7 @@ def compare(
     settings: options.AttackOptions = None,
     labels: options.Labels = None,
     limit: options.Limit = None,
+    first: options.First = None,
     model_settings: options.ModelOptions = None,
     engine: options.EngineOptions = None,
     fail_under: options.FailUnder = (),
@@ -68,26 +70,24 @@ def compare(
     if target:
         chosen["target"] = target
     line_up = Threats(**{f.name: chosen.pop(f.name) for f in fields(Threats) if f.name in chosen})
-    gate = parse_gate([*_as_texts(chosen.pop("fail_under", [])), *fail_under], line_up.threats)
+    gate = parse_gate(_as_texts(chosen.pop("fail_under", [])), line_up.threats)
+    gate |= parse_gate(fail_under, line_up.threats)
     output = output or options.Output()
     with progress_bar("compare") as progress:
         loaded = [options.load(spec, model_settings) for spec in specs]
         comparison = ea.compare(
             loaded, images, labels, line_up,
-            limit=limit, out=output.folder("compare"), progress=progress,
+            limit=limit, first=first, out=output.folder("compare"), progress=progress,
             **chosen, **asdict(engine or EngineSettings()),
         )  # fmt: skip
     summary = comparison.summary()
+    verdict = judge(gate, summary, summary["worst_case"]) if gate else None
+    added = save_gate(comparison.folder, verdict)
     if output.json:
-        print(json.dumps(summary | {"folder": str(comparison.folder)}, indent=2))
+        print(json.dumps(summary | added, indent=2))
     else:
         print_comparison(comparison)
-    # A gate cannot be passed by a threat for which every method was skipped.
-    ran = {(case["model"], case["threat"]) for case in summary["worst_case"]}
-    untested = [
-        t for t in summary["trials"] if t["family"] in gate and (t["model"], t["threat"]) not in ran
-    ]
-    return exit_code(summary["errors"] + len(untested), gate, summary["worst_case"])
+    return exit_code(summary, verdict)
 
 
 def _as_texts(setting: Any) -> list[object]:
@@ -107,16 +107,19 @@ def print_comparison(comparison: "Comparison") -> None:
                     "not run" if (n := case[f"fooled_with_{view}"]) is None else n
                     for view in ("gradients", "queries", "labels")
                 ),
-                share(case["robust"], case["images"]),
+                case["inconclusive"],
+                share(case["robust"], case["judged"]),
             )
             for case in cases
         ]
         title = (
-            f"{model}: fooled, of {cases[0]['attacked']:,} images, within "
-            f"{summary['budget']:,} queries"
+            f"{model}: fooled, of {cases[0]['attacked']:,} images from "
+            f"{classes_covered(cases[0])}, {within(summary)}"
         )
-        print_table(title, rows, ("Threat", "Gradients", "Queries", "Labels", "Robust to all"))
-    print_closing(summary["findings"], comparison.folder)
+        headings = ("Threat", "Gradients", "Queries", "Labels", "Inconclusive", "Robust to all")
+        print_table(title, rows, headings)
+    print_table("Cost", query_rows(summary))
+    print_closing(summary["findings"] + summary["notes"], comparison.folder)
 
 
 def report(run: Path, /) -> None:

@@ -9,12 +9,13 @@ from cyclopts import Parameter
 
 import evo_attack as ea
 from evo_attack.cli import options
+from evo_attack.cli.outcomes import save_replay
 from evo_attack.cli.replay import replay_rows
-from evo_attack.cli.terminal import ExitCode, cost_rows, print_closing, print_table, progress_bar
+from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError, require_integer
 from evo_attack.methods.encodings import CPPN, Direct, Encoding
 from evo_attack.settings import EngineSettings, FoolingLimits, LocalEngineSettings
-from evo_attack.wording import percent, share
+from evo_attack.wording import percent, query_rows, share
 
 if TYPE_CHECKING:
     from evo_attack.fooling_results import Fooled
@@ -81,6 +82,11 @@ def fool(
         transfers = [
             ea.replay(fooled, second, **local).summary() if second else None for fooled in results
         ]
+        for fooled, transfer in zip(results, transfers, strict=True):
+            if transfer and fooled.folder:
+                save_replay(fooled.folder, transfer)
+        if second and runs > 1:
+            ea.write_report(arguments["out"])
     summaries = []
     for fooled, transfer in zip(results, transfers, strict=True):
         extra = {"folder": str(fooled.folder)} | ({"transfer": transfer} if transfer else {})
@@ -98,17 +104,18 @@ def fool(
 
 def print_fooled(title: str, fooled: "Fooled", more_rows: list[tuple[str, str]]) -> None:
     summary = fooled.summary()
-    goal = summary["confidence_goal"]
+    graded = summary["median_confidence"] is not None
+    goal = graded and summary["confidence_goal"]
     median, least = percent(summary["median_confidence"]), percent(summary["least_confidence"])
     rows = [
         (
             f"Classes at {100 * goal:g}%" if goal else "Classes reached",
             share(summary["fooled"], summary["classes"]),
         ),
-        ("Confidence", f"median {median}, least {least}"),
+        ("Confidence", f"median {median}, least {least}" if graded else median),
         ("Generations", f"{summary['generations']:,}"),
     ]
-    print_table(title, rows + cost_rows(summary) + more_rows)
+    print_table(title, rows + query_rows(summary) + more_rows)
     print_closing(summary["notes"], fooled.folder)
 
 

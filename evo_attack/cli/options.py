@@ -87,11 +87,18 @@ Labels = Annotated[
     str | None,
     Parameter(
         group=IMAGES,
-        help="A labels file, a single image's class, or `predicted` for the model's own "
+        help="A labels file, one class for all the files, or `predicted` for the model's own "
         "predictions. By default the labels that the images come with.",
     ),
 ]
-Limit = Annotated[int | None, Parameter(group=IMAGES, help="Take only the first so many images.")]
+Limit = Annotated[
+    int | None,
+    Parameter(
+        group=IMAGES,
+        help="Take a sample of so many images, spread over the classes and fixed by --seed.",
+    ),
+]
+First = Annotated[int | None, Parameter(group=IMAGES, help="Take the first so many images.")]
 Json = Annotated[
     bool, Parameter(name="--json", negative=(), group=OUTPUT, help="Print the summary as JSON.")
 ]
@@ -110,7 +117,7 @@ FailUnder = Annotated[
         negative=(),
         show_default=False,
         help="Exit with 3 if a robust accuracy is below this share, such as 0.3, or linf=0.3 for "
-        "one kind of threat.",
+        "one kind of threat. Exit with 4 if the searches could not tell.",
     ),
 ]
 AttackOptions = Annotated[TypedAttackSettings | None, flattened(SEARCH)]

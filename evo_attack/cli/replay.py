@@ -7,9 +7,10 @@ from typing import Any
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.terminal import ExitCode, print_table, progress_bar
+from evo_attack.cli.outcomes import save_replay
+from evo_attack.cli.terminal import ExitCode, complain, print_table, progress_bar
 from evo_attack.settings import LocalEngineSettings
-from evo_attack.wording import share
+from evo_attack.wording import also_fool, share
 
 
 def replay(
@@ -37,14 +38,17 @@ def replay(
         print(json.dumps(summary, indent=2))
     else:
         print_table(f"The images of {run}", replay_rows(summary))
+    try:
+        save_replay(run, summary)
+    except OSError as error:  # an archived run may be read-only, and can still be replayed
+        complain("Warning", f"This outcome could not be saved in {run}: {error}")
     return ExitCode.RUN_FAILED if summary["errors"] else ExitCode.DONE
 
 
 def replay_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
-    after = f" after JPEG at quality {summary['jpeg']}" if summary["jpeg"] else ""
-    rows = [(f"Also fool {summary['model']}{after}", share(summary["fooled"], summary["eligible"]))]
+    rows = [(f"Images that {also_fool(summary)}", share(summary["fooled"], summary["eligible"]))]
     if left_out := summary["images"] - summary["eligible"]:
         rows.append(("Left out: it is wrong on the original", f"{left_out:,}"))
     if summary["errors"]:
         rows.append(("NaN or infinite scores", f"{summary['errors']:,}"))
-    return rows
+    return [*rows, (f"Queries to {summary['model']}", f"{summary['queries']:,}")]

@@ -23,6 +23,7 @@ class ExitCode(IntEnum):
     RUN_FAILED = 1
     BAD_INPUT = 2
     BELOW_GATE = 3
+    INCONCLUSIVE = 4
     INTERRUPTED = 130
 
 
@@ -43,13 +44,6 @@ def print_table(title: str, rows: Iterable[Sequence[object]], headings: Sequence
         table.add_row(*map(plain, row))
     output.print(plain(title), style="bold", soft_wrap=True)
     output.print(table)
-
-
-def cost_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
-    overhead = [
-        (f"Overhead: {cause}", f"{count:,}") for cause, count in summary["overhead"].items()
-    ]
-    return [("Queries in all", f"{summary['queries']:,} in {summary['seconds']:,.1f} s"), *overhead]
 
 
 def print_closing(notes: Iterable[str], folder: object) -> None:

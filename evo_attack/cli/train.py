@@ -19,6 +19,7 @@ def train(
     method: Annotated[Training | None, options.flattened(options.METHOD)] = None,
     labels: options.Labels = None,
     limit: options.Limit = None,
+    first: options.First = None,
     model_settings: options.ModelOptions = None,
     seed: Annotated[int, Parameter(group=options.ENGINE)] = 0,
     device: Annotated[str | None, Parameter(group=options.ENGINE)] = None,
@@ -35,7 +36,8 @@ def train(
         loaded = options.load(model, model_settings)
         trained = ea.train(
             loaded, images, labels, method, seed,
-            limit=limit, device=device, out=output.folder("train"), progress=progress,
+            limit=limit, first=first, device=device,
+            out=output.folder("train"), progress=progress,
         )  # fmt: skip
     if output.json:
         print(json.dumps(trained.summary() | {"folder": str(trained.folder)}, indent=2))

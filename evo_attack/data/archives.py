@@ -46,11 +46,13 @@ class StoredArray:
         if math.prod(self.shape) * self.dtype.itemsize > limit:
             raise InputError(f"{key!r} in {path} unpacks to more than {limit >> 30} GB.")
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: slice | list[int]) -> np.ndarray:
         with _reading(self._path):
             if self._by_column:
                 self._stream.seek(0)
                 return npy.read_array(self._stream)[rows]
+            if isinstance(rows, list):
+                return np.concatenate([self[row : row + 1] for row in rows])
             start, stop, _ = rows.indices(self.shape[0])
             row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
             self._stream.seek(self._start + start * row_bytes)

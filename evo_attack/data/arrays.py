@@ -1,8 +1,7 @@
 """Images that come as arrays: their scale follows from the dtype, their layout from the shape."""
 
 import math
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,11 +91,16 @@ def as_nchw(images: Tensor, layout: str) -> Tensor:
 
 
 class ArraySource(ImageSource):
-    """Anything with a `shape` whose first axis can be sliced."""
+    """Anything with a `shape` whose first axis takes a slice or a list."""
 
     def __init__(
-        self, array: Any, image_format: ImageFormat, count: int | None, limit: int | None
+        self,
+        array: Any,
+        image_format: ImageFormat,
+        count: int | None,
+        choose: Callable[[int], Sequence[int]] = range,
     ) -> None:
+        """`count` is the number of labels, if known. `choose` picks from so many images."""
         self._array, self._format = array, image_format
         self.in_memory = isinstance(array, Tensor | np.ndarray)
         self._layout = find_layout(tuple(array.shape), image_format, count)
@@ -108,7 +112,8 @@ class ArraySource(ImageSource):
                 f"images of {MAX_PIXELS:,} pixels."
             )
         self.shape: Shape = image_format.shape or (channels, height, width)
-        self.names = [str(index) for index in range(self.total)[:limit]]
+        self.places = choose(self.total)
+        self.names = list(map(str, self.places))
         if array.dtype not in (torch.uint8, np.uint8):
             for _ in self._parts():  # each is checked as it is read
                 pass
@@ -128,13 +133,10 @@ class ArraySource(ImageSource):
             return super().take(indices)
         chosen = list(indices)
         labels = None if self.labels is None else self.labels[chosen]
-        return to_uint8(array[chosen]).contiguous(), labels
+        return to_uint8(array[[self.places[index] for index in chosen]]).contiguous(), labels
 
-    def checksum(self) -> int:
-        total = 0
-        for part in self._parts():
-            total = zlib.crc32(part.contiguous().numpy().data, total)
-        return total
+    def stored_parts(self) -> Iterator[memoryview]:
+        return (part.contiguous().numpy().data for part in self._parts())
 
     def _parts(self) -> Iterator[Tensor]:
         step = max(1, _VALUES_PER_CHECK // math.prod(self._stored_shape))
@@ -143,7 +145,9 @@ class ArraySource(ImageSource):
         )
 
     def _levels(self, start: int, stop: int) -> Tensor:
-        part = self._array[start:stop] if "N" in self._layout else self._array[:]
+        places = self.places[start:stop]
+        rows = slice(places.start, places.stop) if isinstance(places, range) else places
+        part = self._array[rows if "N" in self._layout else slice(None)]
         return as_nchw(to_uint8(part), self._layout)
 
 
@@ -151,7 +155,7 @@ def held_in_memory(source: ImageSource) -> ImageSource:
     """For reading many times in random order. A source too large for that is returned as it is."""
     if len(source) * math.prod(source.shape) > _MOST_BYTES_HELD:
         return source
-    held = ArraySource(source.images(0, len(source)), ImageFormat(source.shape), len(source), None)
-    for name in ("names", "labels", "origin", "labels_origin", "limit"):
+    held = ArraySource(source.images(0, len(source)), ImageFormat(source.shape), len(source))
+    for name in ("names", "labels", "origin", "labels_origin", "selection"):
         setattr(held, name, getattr(source, name))
     return held

@@ -2,8 +2,7 @@
 
 import os
 import re
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,7 +56,10 @@ class _Survey(NamedTuple):
 class FileSource(ImageSource):
     """Decodes every file once on creation, so that a bad one is named before any query."""
 
-    def __init__(self, folder: Path, names: Sequence[str], image_format: ImageFormat) -> None:
+    def __init__(
+        self, folder: Path, given: Sequence[str], places: Sequence[int], image_format: ImageFormat
+    ) -> None:
+        self.places, self.total, names = places, len(given), [given[place] for place in places]
         self._folder, self.names, self._format = folder, names, image_format
         outcomes = each_in_parallel(self._survey, names)
         if faults := [outcome for outcome in outcomes if isinstance(outcome, str)]:
@@ -71,11 +73,8 @@ class FileSource(ImageSource):
 
         return torch.stack(each_in_parallel(load, self.names[start:stop])).contiguous()
 
-    def checksum(self) -> int:
-        total = 0
-        for name in self.names:
-            total = zlib.crc32((self._folder / name).read_bytes(), total)
-        return total
+    def stored_parts(self) -> Iterator[bytes]:
+        return ((self._folder / name).read_bytes() for name in self.names)
 
     def _survey(self, name: str) -> _Survey | str:
         try:

@@ -2,12 +2,13 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from evo_attack.data.sampling import Selection, stratified
 from evo_attack.image_format import Shape
 
 
@@ -18,6 +19,8 @@ class ImageSource(ABC):
         names: One per image: its file's name, or else its index.
         labels: int64 (N,), where they are known before the images are read.
         origin: The path or spec that the images came from; None for objects in memory.
+        places: Each image's place among the `total` that were given.
+        classes_given: How many classes those had, where that is known.
     """
 
     shape: Shape
@@ -25,7 +28,10 @@ class ImageSource(ABC):
     labels: Tensor | None = None
     origin: str | None = None
     labels_origin: str | None = None
-    limit: int | None = None
+    selection = Selection()
+    places: Sequence[int]
+    total: int
+    classes_given: int | None = None
     in_memory = False
 
     def __len__(self) -> int:
@@ -48,32 +54,44 @@ class ImageSource(ABC):
         return {
             "source": self.origin,
             "labels_source": self.labels_origin,
-            "limit": self.limit,
+            "limit": self.selection.limit,
+            "first": self.selection.first,
             "count": len(self),
             "shape": self.shape,
         }
 
-    def checksum(self) -> int:
-        """Of the pixels. Here of a sample, since a dataset may be costly to read."""
-        return zlib.crc32(self.take(self.spread(16))[0].numpy().data)
+    def checksums(self) -> dict[str, int]:
+        """What tells these pixels from any others."""
+        total = 0
+        for part in self.stored_parts():
+            total = zlib.crc32(part, total)
+        return {"pixels checksum": total}
 
-    def spread(self, most: int) -> list[int]:
-        """Indices spread evenly through the images, which may be sorted by class."""
-        count = min(most, len(self))
-        return [place * len(self) // count for place in range(count)]
+    def stored_parts(self) -> Iterator[Any]:
+        """All the images as buffers, in whatever form is quickest to read."""
+        for index in range(len(self)):
+            yield from (
+                part.numpy().data for part in self.read(index, index + 1) if part is not None
+            )
+
+    def sample(self, most: int) -> list[int]:
+        """Indices that stand for all the images, which may be sorted by class."""
+        return stratified(len(self), most, self.labels)
 
     def place_among_given(self, indices: Tensor) -> Tensor:
-        return indices
+        return indices.new_tensor([self.places[index] for index in indices.tolist()])
 
 
 class Subset(ImageSource):
-    """Evenly spaced images of another source."""
+    """Some images of another source."""
 
-    def __init__(self, source: ImageSource, chosen: range) -> None:
+    def __init__(self, source: ImageSource, chosen: Sequence[int]) -> None:
         self._source, self._chosen = source, chosen
         self.shape, self.origin, self.in_memory = source.shape, source.origin, source.in_memory
         self.names = [source.names[index] for index in chosen]
         self.labels = None if source.labels is None else source.labels[list(chosen)]
+        self.places, self.total = [source.places[index] for index in chosen], source.total
+        self.classes_given = source.classes_given
 
     def images(self, start: int, stop: int) -> Tensor:
         return self.read(start, stop)[0]
@@ -83,6 +101,3 @@ class Subset(ImageSource):
 
     def describe(self) -> dict[str, Any]:
         return self._source.describe()
-
-    def place_among_given(self, indices: Tensor) -> Tensor:
-        return self._chosen.start + self._chosen.step * indices

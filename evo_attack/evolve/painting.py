@@ -10,6 +10,14 @@ def corner_colours(channels: int, device: torch.device) -> Tensor:
     return ((corners >> torch.arange(channels, device=device)) & 1).to(torch.uint8) * 255
 
 
+def spread_colours(numbers: Tensor, channels: int) -> Tensor:
+    """(..., channels) uint8: every colour once, from mid-grey on, and any first few far apart."""
+    # Odd steps visit every colour. These are near the golden ratio and its kin for three axes.
+    start, step = (0x80, 159) if channels == 1 else (0x808080, 0xD1AB8D)
+    shifts = 8 * torch.arange(channels, device=numbers.device)
+    return ((start + step * numbers[..., None]) >> shifts & 255).to(torch.uint8)
+
+
 def paint(images: Tensor, positions: Tensor, colours: Tensor) -> Tensor:
     """Set (N, k) flat positions of contiguous images to (N, k, C) colours, in place.
 

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from evo_attack.evolve.gain_map import GainMap
 from evo_attack.evolve.operators import brood_size, normal, pick
-from evo_attack.evolve.painting import corner_colours, paint
+from evo_attack.evolve.painting import corner_colours, paint, spread_colours
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
 from evo_attack.methods.threats import PixelThreat
@@ -60,18 +60,60 @@ class _Guided(Search):
 
 
 class OnePixel(_Guided):
-    """Tries the likeliest genes first and none twice, so it ends as an exhaustive search."""
+    """Tries the likeliest corner colours first and none twice, and then all other colours.
+
+    Genes past those of the map stand for the colours of `spread_colours`, in their order.
+
+    Attributes:
+        tried: (searches, positions) how many of those each position has had.
+    """
+
+    per_search = (*_Guided.per_search, "tried")
+    is_exhaustive = True
+
+    def __init__(self, method: PixelThreat, referee: Referee, generator: Generator) -> None:
+        super().__init__(method, referee, generator)
+        self.corner_genes, self.past_corners = len(self.corners) * self.positions, False
+        self.tried = self.clean.new_zeros(self.searches, self.positions, dtype=torch.int32)
 
     def generate(self) -> Tensor:
-        genes, self.untried = self.toolbox.draw(min(brood_size(self.queries), self.positions))
+        brood = min(brood_size(self.queries), self.positions)
+        genes, self.untried = self.toolbox.draw(brood)
+        # Before this many queries, every search still has corners left.
+        self.past_corners = self.queries + brood > self.corner_genes - self.positions
+        if self.past_corners:
+            others, available = self._other_colours(brood)
+            done = ~self.untried.any(1, keepdim=True)
+            self.tried.scatter_add_(1, others % self.positions, (available & done).int())
+            genes, self.untried = others.where(done, genes), available.where(done, self.untried)
         return genes[:, :, None]
+
+    def _other_colours(self, brood: int) -> tuple[Tensor, Tensor]:
+        """Every position gets its turn, and those where corners gained most get more."""
+        ranks = (self.map.gain / self.map.weight).amax(1).argsort(1, descending=True).argsort(1)
+        turns = (self.tried + 1) * (ranks + 1.0).sqrt()
+        turns.masked_fill_(self.tried == 256**self.channels, torch.inf)
+        turns, positions = turns.topk(brood, largest=False)
+        colours = len(self.corners) + self.tried.gather(1, positions).long()
+        return colours * self.positions + positions, turns < torch.inf
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        if not self.past_corners:
+            return super().render(images, genes)
+        number, corners = genes // self.positions, len(self.corners)
+        others = spread_colours(number - corners, self.channels)
+        colours = others.where((number >= corners)[..., None], self.corners[number % corners])
+        return paint(images, genes % self.positions, colours)
 
     def evaluate(self, genes: Tensor) -> Tensor:
         return self.referee.evaluate(genes, self.toolbox.render, self.measure, wanted=self.untried)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        self.map.learn(genes[:, :, 0], self._change(fitness, self.clean), fitness.isfinite())
-        self.map.forbid(genes[:, :, 0])
+        genes, known = genes[:, :, 0], fitness.isfinite()
+        if self.past_corners:
+            genes, known = genes % self.corner_genes, known & (genes < self.corner_genes)
+        self.map.learn(genes, self._change(fitness, self.clean), known)
+        self.map.forbid(genes)
 
 
 class FewPixels(_Guided):

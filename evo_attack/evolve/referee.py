@@ -6,11 +6,16 @@ import torch
 from deap.base import Toolbox
 from torch import Tensor
 
-from evo_attack.answers import ABSENT, Answers
-from evo_attack.evolve.repeats import REPEATS, majority
+from evo_attack.answers import Answers, discrepancy, unit_of
+from evo_attack.evolve.evidence import Evidence
+from evo_attack.evolve.repeats import REPEATS, REPEATS_TO_FOOL, majority
 from evo_attack.goals import Goal
 from evo_attack.methods import Method
 from evo_attack.oracle import Oracle
+from evo_attack.results import NONE
+
+JITTER = 2e-6
+"""Relative to the scores: what single precision changes by itself, from batch to batch."""
 
 Render = Callable[[Tensor, Tensor], Tensor]
 """Maps a private copy of (N, C, H, W) originals, and one genome for each, to uint8 candidates."""
@@ -24,7 +29,8 @@ class Referee:
         active: The rows still searching, in the order in which the toolbox holds them.
         fooled: Per row, whether `adversarial` holds a confirmed success.
         outputs: Per row, the model's numbers for that success, or else for the original.
-        moved: Per row, whether any candidate changed the margin.
+        first_success: Per row, the queries up to its first success, confirmation included.
+        evidence: What the answers have shown each search.
         exhausted: Per row, whether the search ran out of new candidates.
         stale: Whether something learned about the model voids these searches.
     """
@@ -37,29 +43,33 @@ class Referee:
         goal: Goal,
         clean_outputs: Tensor,
         active: Tensor,
+        noise: Tensor,
     ) -> None:
-        self.oracle, self.method, self.originals, self.goal = oracle, method, originals, goal
-        self.clean = oracle.read(clean_outputs)
+        """`noise` is, per row, how far the margin may move though the image stays the same."""
+        self.oracle, self.method, self.originals = oracle, method, originals
+        self.clean, self.unit = oracle.read(clean_outputs), unit_of(clean_outputs)
+        self.goal = goal.scaled_to(self.clean)
         self.outputs = clean_outputs.clone()
         self.adversarial = originals.clone()
-        self._clean_margin = goal.margin(self.clean.scores)
+        margin = goal.margin(self.clean.scores)
+        resolution = noise.maximum(JITTER * self.clean.scores.abs().amax(1))
+        self.evidence = Evidence(goal.signal(self.clean, margin), resolution)
         self._assumptions = self._current_assumptions()
         self.reserve = REPEATS if oracle.varies else 1
-        self.fooled, self.moved, self.exhausted, self.saw_invalid, self.saw_gradient = torch.zeros(
-            (5, len(originals)), dtype=torch.bool, device=oracle.device
+        self.fooled, self.exhausted = torch.zeros(
+            (2, len(originals)), dtype=torch.bool, device=oracle.device
         )
-        self._bound = torch.full_like(self._clean_margin, method.bound, dtype=torch.float64)
-        # The unconfirmed candidate, with its strength, margin and class.
-        self._candidate = originals.clone()
-        self._strength = torch.full_like(self._clean_margin, -torch.inf)
-        self._margin = torch.zeros_like(self._clean_margin)
-        self._predicted = torch.zeros_like(goal.classes)
-        self._margin_kind, self._unconfirmed = oracle.reading.kind, False
+        self.first_success = torch.full_like(goal.classes, NONE)
+        self._bound = torch.full_like(margin, method.bound, dtype=torch.float64)
+        # The unconfirmed candidate, with its strength and the model's numbers for it.
+        self._candidate, self._candidate_outputs = originals.clone(), clean_outputs.clone()
+        self._strength = torch.full_like(margin, -torch.inf)
+        self._unconfirmed, self._offspring, self._agreeing = False, 0, 0
         self.active = active[self._can_go_on()[active]]
         # Rounded scores may show no second class, and then give a search nothing to climb.
-        lone = ((self.clean.scores > ABSENT + 1).sum(1) == 1) & self.clean.normalised
+        lone = self.clean.shown.sum(1) == 1
         self.coarse = bool(lone[active].sum() > len(active) / 4)
-        oracle.graded |= bool((self.clean.valid & ~(lone & (self.clean.confidence == 1))).any())
+        oracle.graded |= not self.clean.are_labels
         self.labels_only = not oracle.graded
 
     @property
@@ -89,24 +99,28 @@ class Referee:
             wanted = torch.ones(genes.shape[:2], dtype=torch.bool, device=genes.device)
         else:
             self.end_searches(~wanted.any(1))
+        self._offspring += genes.shape[1]
         fitness = torch.full(wanted.shape, -torch.inf, device=genes.device)
         granted = self.oracle.grant(self.active, wanted, self.reserve).nonzero()
         for start in range(0, len(granted), self.oracle.chunk_size):
             search, child = granted[start : start + self.oracle.chunk_size].unbind(1)
             rows = self.active[search]
             candidates = render(self.originals.index_select(0, rows), genes[search, child])
-            answers = self.oracle.ask(candidates, rows)
+            goal = self.goal[rows]
+            answers = self.oracle.ask(candidates, rows, focus=goal.classes)
             self.consider(candidates, rows, answers)
-            values = measure(self.goal[rows], answers.scores).float()
+            values = measure(goal, answers.scores).float()
             fitness[search, child] = values.masked_fill(~answers.valid, -torch.inf)
         return fitness
 
     def consider(self, candidates: Tensor, rows: Tensor, answers: Answers) -> None:
         """Keep each row's best fooling candidate within the bound, the first of a tie."""
-        margin = self.goal[rows].margin(answers.scores)
-        self.saw_invalid.index_add_(0, rows, ~answers.valid)
-        self.moved.index_add_(0, rows, answers.valid & (margin != self._clean_margin[rows]))
-        fooling = (answers.valid & (margin > 0)).nonzero()[:, 0]
+        goal = self.goal[rows]
+        margin = goal.margin(answers.scores)
+        fools = margin > 0
+        self.evidence.add_answers(rows, goal.signal(answers, margin), answers.valid)
+        self.evidence.add_misses(margin.masked_fill(fools, -torch.inf), candidates, answers.outputs)
+        fooling = (fools & answers.valid).nonzero()[:, 0]
         if len(fooling) == 0:
             return
         distance = self.method.distance(self.originals[rows[fooling]], candidates[fooling])
@@ -117,20 +131,19 @@ class Referee:
         winners = fooling[
             (strength == best[rows[fooling]]) & (best > self._strength)[rows[fooling]]
         ]
-        first = torch.full_like(self._predicted, len(rows))
+        first = torch.full_like(self.first_success, len(rows))
         first.scatter_reduce_(0, rows[winners], winners, "amin")
         winners = first[first < len(rows)]
-        self._unconfirmed = True
-        self._strength, self._margin_kind = best, self.oracle.reading.kind
+        self._unconfirmed, self._strength = True, best
         self._candidate[rows[winners]] = candidates[winners]
-        self._margin[rows[winners]] = margin[winners].to(self._margin.dtype)
-        self._predicted[rows[winners]] = answers.predicted[winners]
+        self._candidate_outputs[rows[winners]] = answers.outputs[winners]
 
     def end_searches(self, which: Tensor | bool = True) -> None:
         """For a method that has nothing left to try on these active searches."""
         self.exhausted[self.active] = which
 
     def settle(self, toolbox: Toolbox) -> dict[str, float]:
+        self.evidence.generation += 1
         staying = self._retire()
         if staying is not None:
             toolbox.retire(staying)
@@ -141,14 +154,26 @@ class Referee:
         """Confirm what is due. If any search leaves, return the places of those that stay."""
         rows = self.active
         if self._unconfirmed:
+            self._note_first_successes()
             self._confirm(rows[self._due()[rows]])
             self._unconfirmed = bool(self._strength.amax() > -torch.inf)
+        midway = self._offspring >= max(16, self.oracle.budget // 4)
+        if midway and not (self._agreeing or self.oracle.varies):
+            # While there is still budget to start again, should the model prove to be random.
+            self._repeat_a_miss()
         won = self._bound < 1 if self.method.shrinks else self.fooled
         goes_on = (self._can_go_on() & ~(won | self.exhausted))[rows]
         if goes_on.all():
             return None
         self.active = rows[goes_on]
         return goes_on.nonzero()[:, 0]
+
+    def _note_first_successes(self) -> None:
+        """At the count that confirming them now would give. The search may go on before it does."""
+        new = (self._strength > -torch.inf) & (self.first_success == NONE)
+        confirming = REPEATS_TO_FOOL if self.oracle.varies else 1
+        self.first_success = (self.oracle.spent + confirming).where(new, self.first_success)
+        self.evidence.fooled_once |= new
 
     def _due(self) -> Tensor:
         """Per row, whether its candidate is to be confirmed now."""
@@ -170,17 +195,15 @@ class Referee:
             return
         self._strength[rows] = -torch.inf
         candidates = self._candidate[rows]
+        goal, earlier = self.goal[rows], self._candidate_outputs[rows]
         if self.oracle.varies:
-            held, _, outputs = majority(
-                self.oracle, candidates, rows, self.goal[rows], self.outputs[rows]
-            )
+            held, _, outputs, _ = majority(self.oracle, candidates, rows, goal, earlier)
         else:
-            outputs = self.oracle.outputs(candidates, rows)
+            outputs = self._repeat(candidates, rows, earlier)
             answers = self.oracle.read(outputs)
-            margin = self.goal[rows].margin(answers.scores)
-            self.saw_invalid[rows] |= ~answers.valid
-            self.oracle.varies = not self.stale and self._differ(rows, answers, margin)
-            held = answers.valid & (margin > 0) & (not self.oracle.varies)
+            self.evidence.saw_invalid[rows] |= ~answers.valid
+            held = answers.valid & (goal.margin(answers.scores) > 0) & (not self.oracle.varies)
+        self.first_success[rows] = self.first_success[rows].where(held | self.fooled[rows], NONE)
         held = held.nonzero()[:, 0]
         rows, candidates = rows[held], candidates[held]
         self.fooled[rows] = True
@@ -188,15 +211,47 @@ class Referee:
         if self.method.shrinks:
             self._bound[rows] = self.method.distance(self.originals[rows], candidates).double() - 1
 
-    def _differ(self, rows: Tensor, answers: Answers, margin: Tensor) -> bool:
-        """Whether second answers differ from the first by more than arithmetic explains."""
-        if self._margin_kind != self.oracle.reading.kind:
-            return False
-        top = answers.scores.amax(1)
-        tolerance = self.oracle.rounding * (1 + top.abs() + margin.abs())
-        earlier_top = answers.scores.gather(1, self._predicted[rows, None])[:, 0]
-        change = torch.maximum((margin - self._margin[rows]).abs(), top - earlier_top)
-        return bool((answers.valid & (change > tolerance)).any())
+    def check_that_answers_repeat(self) -> None:
+        """At the end: neither a success nor a failure means much if the model is random."""
+        oracle = self.oracle
+        if not self._agreeing:
+            self._repeat_a_miss()
+        # A second answer can be the same by luck, if answers are only labels.
+        rows, missing = self.fooled.nonzero()[:, 0], REPEATS - self._agreeing
+        if len(rows) == 0 or missing <= 0 or oracle.varies:
+            return
+        before, after = (
+            oracle.reading.read(outputs[rows]).scores.sort(1).values
+            for outputs in (self.clean.outputs, self.outputs)
+        )
+        if torch.equal(before, after):
+            wanted = torch.ones((len(rows), missing), dtype=torch.bool, device=rows.device)
+            rows = rows[oracle.grant(rows, wanted).T.nonzero()[:missing, 1]]
+            if len(rows):
+                self._repeat(self.adversarial[rows], rows, self.outputs[rows])
+
+    def _repeat_a_miss(self) -> None:
+        """Ask again about the nearest miss, at the cost of a search that has a query to spare."""
+        oracle, pending = self.oracle, self._strength > -torch.inf
+        if oracle.varies or oracle.left_in_run <= self.reserve * len(self.active):
+            return
+        if nearest := self.evidence.nearest():
+            spare = (self.evidence.candidates > 0) & (oracle.spent + pending < oracle.budget)
+            if len(payer := spare.nonzero()[:1, 0]):
+                self._repeat(nearest[0][:1], payer, nearest[1][:1])
+
+    def _repeat(self, images: Tensor, rows: Tensor, earlier: Tensor) -> Tensor:
+        """Second answers. If they differ by more than arithmetic explains, the model varies."""
+        oracle, focus = self.oracle, self.goal.classes[rows]
+        # The very first goes alone, to show a model whose answers depend on the batch.
+        parts = (
+            [slice(1), slice(1, None)] if not self._agreeing and len(rows) > 1 else [slice(None)]
+        )
+        outputs = torch.cat([oracle.outputs(images[p], rows[p], focus=focus[p]) for p in parts])
+        differs = discrepancy(earlier, outputs, self.unit) > oracle.rounding
+        oracle.varies = bool((differs & oracle.read(outputs).valid).any())
+        self._agreeing += len(rows)
+        return outputs
 
     def _current_assumptions(self) -> tuple[bool, str | None]:
         # With several outputs and no confidence to reach, every reading gives the same verdicts.

@@ -25,9 +25,20 @@ class PerSearch:
 
 
 class Search(PerSearch, ABC):
-    """One search per active image. Operators are called through `toolbox`, to be swappable."""
+    """One search per active image. Operators are called through `toolbox`, to be swappable.
+
+    Attributes:
+        learns: Whether the answers steer it at all.
+        learns_from_labels: Whether it is made for answers that seldom change.
+        has_an_end: Whether it has a set number of steps, which the budget must allow.
+        is_exhaustive: Whether it ends only when it has tried every candidate.
+    """
 
     follows_gradients: ClassVar[bool] = False
+    learns: ClassVar[bool] = True
+    learns_from_labels: ClassVar[bool] = False
+    has_an_end: ClassVar[bool] = False
+    is_exhaustive: ClassVar[bool] = False
     measure = staticmethod(Goal.fitness)
 
     def __init__(self, referee: Referee, generator: Generator) -> None:

@@ -8,8 +8,10 @@ from deap.base import Fitness
 from torch import Generator, Tensor
 
 from evo_attack.errors import InputError
+from evo_attack.evolve.operators import integers
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.search import Search
+from evo_attack.randomness import exclusive_global_generators
 
 
 class _Higher(Fitness):
@@ -27,7 +29,7 @@ class Individual(list):
 class StockStrategies(Search):
     """`toolbox.strategy(genes)` makes an object with `generate(Individual)` and `update(brood)`.
 
-    Such strategies draw from the global generators, which the run has seeded and will restore.
+    Such strategies breed from the global generators, which are seeded for each generation.
     """
 
     def __init__(self, referee: Referee, generator: Generator, genes: int) -> None:
@@ -36,11 +38,12 @@ class StockStrategies(Search):
         self.strategies: list[Any] = []
 
     def generate(self) -> Tensor:
-        # Made here, so that a user has had the chance to register another.
-        self.strategies = self.strategies or [
-            self.toolbox.strategy(self.genes) for _ in range(self.searches)
-        ]
-        self.broods = [strategy.generate(Individual) for strategy in self.strategies]
+        with exclusive_global_generators(int(integers(self.generator, 2**31))):
+            # Made here, so that a user has had the chance to register another.
+            self.strategies = self.strategies or [
+                self.toolbox.strategy(self.genes) for _ in range(self.searches)
+            ]
+            self.broods = [strategy.generate(Individual) for strategy in self.strategies]
         if len({len(brood) for brood in self.broods}) > 1 or len(self.broods[0][0]) != self.genes:
             raise InputError(
                 f"Strategies must breed equally many individuals of {self.genes} genes."

@@ -10,11 +10,15 @@ from deap.base import Toolbox
 from torch import Tensor
 
 from evo_attack.classes import require_known
+from evo_attack.errors import InputError
 from evo_attack.evolve.archive import Archive
 from evo_attack.evolve.repeats import REPEATS, REPEATS_TO_FOOL
+from evo_attack.image_format import Shape, shape_text
 from evo_attack.oracle import UNLIMITED, Oracle
+from evo_attack.results import NONE
 from evo_attack.settings import FoolingLimits
 
+MOST_IMAGE_BYTES = 2**29
 Draw = Callable[[Any], Tensor]
 _FLAGS = ("generation", "running", "saw_invalid", "moved", "cut_off")
 
@@ -23,7 +27,7 @@ class Curator:
     """Fitness is the log-probability of the cell's class, in doubles so that it does not saturate.
 
     Attributes:
-        predicted: (cells,) the model's top class for each confirmed elite.
+        predicted: (cells,) the model's top class for each confirmed elite, or else NONE.
     """
 
     def __init__(self, oracle: Oracle, classes: Tensor | None, limits: FoolingLimits) -> None:
@@ -41,15 +45,30 @@ class Curator:
         return (self.archive.fitness < goal).nonzero()[:, 0]
 
     @property
+    def confidence(self) -> Tensor:
+        """NaN for a model that gives only labels."""
+        return self.archive.fitness.exp() + (0 if self.oracle.graded else torch.nan)
+
+    @property
+    def is_confirmed(self) -> Tensor:
+        return self.archive.births == self._confirmed
+
+    @property
     def _left(self) -> int:
         return min(self.oracle.budget - self.oracle.answered, self.oracle.left_in_run)
+
+    def _repeats(self, elites: int) -> int:
+        """How often each is asked again. A second label can be the same by luck."""
+        if self.oracle.varies:
+            return REPEATS
+        return 1 if self.oracle.graded else math.ceil(REPEATS / elites)
 
     def affordable(self, wanted: int) -> int:
         """How many children fit, with enough left to confirm every elite that could result."""
         left = self._left
         if self.generation == 0:
             return min(wanted, left // 2)
-        repeats, cells = REPEATS if self.oracle.varies else 1, len(self.classes)
+        repeats, cells = self._repeats(len(self.classes)), len(self.classes)
         if left - wanted >= repeats * cells:
             return wanted
         elites = len(self.archive.births.unique())
@@ -70,7 +89,7 @@ class Curator:
         if self._is_over():
             self._confirm(toolbox.render)
             self.running = not self._is_over()
-        confidence = self.archive.fitness.exp().tolist()
+        confidence = self.confidence.tolist()
         spread = {"median": median(confidence), "least": min(confidence), "most": max(confidence)}
         return {"queries": self.oracle.answered, **spread}
 
@@ -80,12 +99,12 @@ class Curator:
         tensors = {"fitness": archive.fitness, "births": archive.births}
         tensors |= {"predicted": self.predicted, "confirmed": self._confirmed}
         flags = {name: getattr(self, name) for name in _FLAGS}
-        return tensors, flags | {"offered": archive.offered}
+        return tensors, flags | {"offered": archive.offered, "graded": self.oracle.graded}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
         self._open_archive()
         self.archive.fitness, self.archive.births = tensors["fitness"], tensors["births"]
-        self.archive.offered = values["offered"]
+        self.archive.offered, self.oracle.graded = values["offered"], values.get("graded", True)
         self.predicted, self._confirmed = tensors["predicted"], tensors["confirmed"]
         for name in _FLAGS:
             setattr(self, name, values[name])
@@ -94,11 +113,15 @@ class Curator:
         out_of_time = self.generation == self.limits.generations or self.affordable(1) == 0
         return out_of_time or len(self.unfinished) == 0
 
-    def _ask(self, genomes: Any, render: Draw) -> tuple[Tensor, Tensor]:
+    def _ask(self, genomes: Any, render: Draw, alone: int = 0) -> tuple[Tensor, Tensor]:
+        """The first so many go `alone`: a model's answers may depend on the batch."""
         oracle, outputs = self.oracle, []
         for start in range(0, len(genomes), oracle.chunk_size):
             images = render(genomes[start : start + oracle.chunk_size])
-            outputs.append(oracle.outputs(images))
+            for part, singly in zip(
+                images.tensor_split([max(alone - start, 0)]), (True, False), strict=True
+            ):
+                outputs += [oracle.outputs(part, alone=singly)] if len(part) else []
         if not hasattr(self, "archive"):
             self._open_archive()
         if self._kind != oracle.reading.kind:
@@ -106,6 +129,7 @@ class Curator:
             self._kind = oracle.reading.kind
             self.archive.fitness.fill_(-torch.inf)
         answers = oracle.read(torch.cat(outputs).double())
+        oracle.graded = oracle.graded or not answers.are_labels
         self.saw_invalid = self.saw_invalid or not answers.valid.all()
         fitness = answers.log_probabilities[:, self.classes]
         return fitness.where(answers.valid[:, None], -torch.inf), answers.predicted
@@ -116,30 +140,43 @@ class Curator:
         require_known(self._chosen, oracle.classes, "The chosen classes")
         every = torch.arange(oracle.classes, device=oracle.device)
         self.classes = every if self._chosen is None else self._chosen.to(oracle.device)
+        check_room(len(self.classes), oracle.shape)
         self.archive = Archive(len(self.classes), oracle.device)
-        self.predicted = torch.zeros_like(self.classes)
+        self.predicted = torch.full_like(self.classes, NONE)
         self._confirmed = torch.full_like(self.classes, -1)
 
     def _confirm(self, render: Draw) -> None:
         """Ask again about each new elite, once however many cells it holds, and believe that."""
         archive, oracle = self.archive, self.oracle
-        cells = (archive.births != self._confirmed).nonzero()[:, 0]
+        cells = (~self.is_confirmed).nonzero()[:, 0]
         if len(cells) == 0:
             return
         genomes, elite = archive.distinct(cells)
 
         def fresh() -> Tensor:
-            fitness, predicted = self._ask(genomes, render)
-            self.predicted[cells] = predicted[elite]
-            return fitness[elite, cells]
+            fitness, predicted = self._ask(genomes, render, len(genomes) if oracle.varies else 1)
+            return torch.stack([fitness[elite, cells], predicted[elite]])
 
         repeats = [fresh()]
-        change = (repeats[0] - archive.fitness[cells]).nan_to_num(0, 0, 0).abs()
-        oracle.varies |= bool((change > 50 * oracle.rounding * (1 - repeats[0])).any())
-        while oracle.varies and len(repeats) < REPEATS:
-            if self._left < len(genomes):
+        while True:
+            latest = repeats[-1][0]
+            change = (latest - archive.fitness[cells]).nan_to_num(0, 0, 0).abs()
+            oracle.varies |= bool((change > 50 * oracle.rounding * (1 - latest)).any())
+            if len(repeats) >= self._repeats(len(genomes)) or self._left < len(genomes):
                 break
             repeats.append(fresh())
+        fitness, predicted = torch.stack(repeats, 1)
         forgiven = max(0, len(repeats) - REPEATS_TO_FOOL)
-        archive.fitness[cells] = torch.stack(repeats).sort(0).values[forgiven]
+        believed = fitness.argsort(dim=0, stable=True)[forgiven, None]
+        archive.fitness[cells] = fitness.gather(0, believed)[0]
+        self.predicted[cells] = predicted.gather(0, believed)[0].long()
         self._confirmed[cells] = archive.births[cells]
+
+
+def check_room(classes: int, shape: Shape) -> None:
+    """A run holds several copies of its images: the archive, a snapshot and the result."""
+    if (most := MOST_IMAGE_BYTES // math.prod(shape)) < classes:
+        raise InputError(
+            f"Images of {shape_text(shape)} for {classes:,} classes would take too much memory. "
+            f"Choose at most {most:,} at a time (classes= or --classes)."
+        )

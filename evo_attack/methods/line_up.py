@@ -1,6 +1,6 @@
 """Which methods a comparison runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple, get_args
 
 from evo_attack.errors import InputError, require_choice
@@ -25,6 +25,17 @@ class Entry(NamedTuple):
 
     @property
     def title(self) -> str:
+        """Its name, with the settings that neither the threat nor a default gives."""
+        own = [
+            f"{field.name}={getattr(self.method, field.name)}"
+            for field in fields(self.method)
+            if field.name not in ("eps", "pixels", "size", "search")
+            and getattr(self.method, field.name) != field.default
+        ]
+        return ", ".join([self.name, *own])
+
+    @property
+    def name(self) -> str:
         name = type(self.method).__name__
         titles = {"random": "Random search", "guided": name}
         return titles.get(self._search, f"{name} ({self._search.upper()})")

@@ -38,6 +38,10 @@ class Backend(ABC):
     def fingerprint(self) -> str:
         """Changes when the model does."""
 
+    def scrubbed(self, message: str) -> str:
+        """A message that quotes an answer, made safe to show."""
+        return message
+
     def converted(self, inputs: np.ndarray) -> np.ndarray:
         if self.dtype.kind in "iu":
             limits, inputs = np.iinfo(self.dtype), np.rint(inputs)

@@ -5,10 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+
+from evo_attack.errors import InputError
+
+_BORROWERS = WeakKeyDictionary[nn.Module, int]()
+"""The thread that has each module on loan."""
+_RETURNS = threading.Condition()
 
 
 class Loan:
@@ -17,7 +24,8 @@ class Loan:
     The modules themselves are kept, not copied, so that their hooks and counters see every call.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, waits: bool = False) -> None:
+        self._waits, self._claimed = waits, list[nn.Module]()
         self._roots: list[nn.Module] = []
         self._modules: dict[nn.Module, tuple[bool, dict[str, Tensor | None]]] = {}
         self._tensors: dict[Tensor, Tensor] = {}
@@ -25,6 +33,7 @@ class Loan:
     def borrow(self, root: nn.Module) -> None:
         if root in self._modules:
             return
+        self._claim(list(root.modules()))
         self._roots.append(root)
         for module in root.modules():
             self._modules.setdefault(module, (module.training, dict(module._buffers.items())))
@@ -34,13 +43,36 @@ class Loan:
                 tensor.data = tensor.data.clone()
         set_mode(root, False)
 
+    def _claim(self, modules: list[nn.Module]) -> None:
+        thread = threading.get_ident()
+        with _RETURNS:
+            while any(_BORROWERS.get(module, thread) != thread for module in modules):
+                if not self._waits:
+                    raise InputError(
+                        "Another thread is using this module. Wait for it, or give each run its "
+                        "own copy (copy.deepcopy)."
+                    )
+                _RETURNS.wait()
+            fresh = [module for module in modules if module not in _BORROWERS]
+            _BORROWERS.update(dict.fromkeys(fresh, thread))
+            self._claimed += fresh
+
+    def release(self) -> None:
+        """Let other threads have the modules, as they now are."""
+        with _RETURNS:
+            for module in self._claimed:
+                del _BORROWERS[module]
+            self._claimed = []
+            _RETURNS.notify_all()
+
     @contextmanager
     def borrowing_all_called(self) -> Iterator[None]:
         """Also borrow the modules that a plain function turns out to call."""
         thread = threading.get_ident()
 
         def borrow_if_ours(module: nn.Module, _: Any) -> None:
-            if threading.get_ident() == thread:
+            # A function that calls a `Model` opens a loan of its own, which ends sooner.
+            if threading.get_ident() == thread and _BORROWERS.get(module) != thread:
                 self.borrow(module)
 
         with register_module_forward_pre_hook(borrow_if_ours):
@@ -70,6 +102,7 @@ class Loan:
                 module._buffers[name] = buffer
         for tensor, data in self._tensors.items():
             tensor.data = data
+        self.release()
 
 
 def set_mode(module: nn.Module, training: bool) -> None:

@@ -1,6 +1,7 @@
 """From whatever names a model to a `Model`."""
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import numpy as np
 from evo_attack.classes import Classes
 from evo_attack.errors import EvoAttackError, InputError, described, listed, require_choice
 from evo_attack.image_format import ImageFormat, Shape, check_size
+from evo_attack.masking import looks_like_url
 from evo_attack.models import hubs, local
 from evo_attack.models.description_file import read_description
 from evo_attack.models.exporting import MODEL_FILE
@@ -80,7 +82,7 @@ def load_model(
 
         settings = ServerSettings(**server)
         loaded = load_served(model, settings, changes.get("classes", Classes()), wanted, layout)
-    elif server:
+    elif server and not (isinstance(model, str) and looks_like_url(model)):
         raise InputError(f"{listed(list(server))}: only for a model behind a URL.")
     elif isinstance(model, str | Path):
         loaded = _from_spec(str(model), wanted, layout)
@@ -153,6 +155,9 @@ def _numbers(name: str, given: Numbers, counts: tuple[int, ...], above: float) -
 
 
 def _from_spec(spec: str, shape: Shape | None, layout: Layout | None) -> Model:
+    start = spec.partition(":")[0]
+    if looks_like_url(spec) and start not in _HUBS and not os.path.exists(start):  # noqa: PTH110
+        raise InputError("The model looks like a URL. Begin it with http:// or https://.")
     try:
         with private_global_generators(seed=0):
             if spec.lower().endswith(".onnx"):

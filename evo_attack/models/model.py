@@ -56,7 +56,7 @@ class Model:
         """The (N, outputs) scores for uint8 or [0, 1] float NCHW images, on their device."""
         from evo_attack.models.session import open_session  # which imports this module
 
-        with open_session(self, str(images.device)) as session:
+        with open_session(self, str(images.device), waits=True) as session:
             return session.scores(images)
 
     @property

@@ -66,7 +66,12 @@ class Session:
                 f"({described(error)}). If it takes another size or fewer images at once, set "
                 "shape (--shape) or batch_size (--batch-size)."
             ) from error
-        tables = [score_table(returned, count, self.model) for count, returned in parts]
+        try:
+            tables = [score_table(returned, count, self.model) for count, returned in parts]
+        except EvoAttackError as error:
+            if isinstance(self.model.network, Backend):
+                error.args = (self.model.network.scrubbed(str(error)),)
+            raise
         if len({table.shape[1] for table in tables}) > 1:
             raise ModelError("The model's replies differ in their number of scores.")
         scores = tables[0] if len(tables) == 1 else torch.cat(tables)
@@ -138,9 +143,14 @@ class Session:
 
 
 @contextmanager
-def open_session(model: Model, device: str | None, compile: bool = False) -> Iterator[Session]:
-    """The user's modules are as they were when the block ends, however it ends."""
-    loan = Loan()
+def open_session(
+    model: Model, device: str | None, compile: bool = False, *, waits: bool = False
+) -> Iterator[Session]:
+    """The user's modules are as they were when the block ends, however it ends.
+
+    Modules that another thread is using are refused, unless the session `waits` for them.
+    """
+    loan = Loan(waits)
     try:
         yield Session(model, choose_device(device, model.network), loan, compile)
     finally:

@@ -12,7 +12,7 @@ from evo_attack.report.commands import command
 from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
 from evo_attack.results import Status, wilson_interval
 from evo_attack.runs.folder import RunFolder
-from evo_attack.wording import share
+from evo_attack.wording import classes_covered, labelled_with, query_rows, share, within
 
 MOST_EXAMPLES, MOST_CLASSES = 12, 30
 Row = dict[str, str]
@@ -21,32 +21,29 @@ Row = dict[str, str]
 def attack_chapter(folder: RunFolder) -> Chapter:
     record, rows = folder.record(), folder.rows()
     summary, name = record["summary"], record["model"]["name"]
-    within = f"within {summary['budget']:,} queries"
+    reached = within(summary)
     aim = "" if record["settings"]["target"] is None else " towards a chosen class"
     searches = "pairs of image and target" if len(rows) > summary["images"] else "images"
     verdict = [
-        f"{name} is right on {share(summary['correct'], summary['answered'])} clean images.",
+        on_clean_images(name, summary, summary["answered"]),
         f"Under {summary['threat']}{aim}, {share(summary['fooled'], summary['attacked'])} attacked "
-        f"{searches} were fooled {within}.",
-        f"{share(summary['robust'], summary['images'])} images were right and not fooled {within}. "
+        f"{searches} were fooled {reached}.",
+        f"{share(summary['robust'], summary['judged'])} images were right and not fooled {reached}. "
         "A larger budget or another method may fool more.",
     ]
     if summary["fooled"]:
         verdict[1] += f" A success took a median of {summary['median_queries_to_fool']:,.0f}."
+    if summary["inconclusive"]:
+        verdict.append(f"{summary['inconclusive']:,} more are inconclusive, so not robust.")
     statuses = Counter(row["status"] for row in rows)
     figures = [
         ("Fooled", share(summary["fooled"], summary["attacked"])),
         ("95% interval", interval_text(summary["success_interval"])),
         *((f"Status: {status}", f"{statuses[status]:,}") for status in Status),
-        ("Queries", f"{summary['queries']:,}"),
-        *((f"Overhead: {cause}", f"{count:,}") for cause, count in summary["overhead"].items()),
+        *query_rows(summary),
     ]
-    curves = {summary["threat"]: curve(rows)}
-    charts = [
-        Picture.of_plot(
-            plots.success_against_queries(curves, summary["budget"]), "Success against queries"
-        )
-    ]
+    curves = {summary["threat"]: curve(rows, summary)}
+    charts = [Picture.of_plot(plots.success_against_queries(curves), "Success against queries")]
     if summary.get("success_by_area"):
         plot = plots.success_against_area(summary["success_by_area"])
         plot.savefig(folder.file("success-by-area.png"), dpi=120)
@@ -63,19 +60,35 @@ def attack_chapter(folder: RunFolder) -> Chapter:
             cards=[example(folder, row, f"Image {row['name']}") for row in fooled[:MOST_EXAMPLES]],
         ),
     ]
-    settings: dict[str, Any] = record["settings"]
-    repeat = command(
-        record["method"]["name"], [record["model"]], record["images"], record["method"], settings
-    )
-    return Chapter(f"Attack: {summary['threat']}", verdict, summary["notes"], sections, repeat)
+    title = f"Attack: {summary['threat']}"
+    return Chapter(title, verdict, summary["notes"], sections, [attack_command(record)])
+
+
+def attack_command(record: dict[str, Any]) -> str:
+    method = record["method"]
+    return command(method["name"], [record["model"]], record["images"], method, record["settings"])
+
+
+def on_clean_images(name: str, figures: dict[str, Any], total: int) -> str:
+    if figures["labelled"]:
+        text = f"{name} is right on {share(figures['correct'], total)} clean images."
+    else:
+        text = f"The images have no labels, so {name}'s own predictions count as right."
+    if figures["classes_covered"] is None:  # which format 1 did not save
+        return text
+    return f"{text} The verdict covers {classes_covered(figures)}."
 
 
 def is_attacked(row: Row) -> bool:
     return row["correct"] == "1" and row["target"] != row["label"]
 
 
-def curve(rows: list[Row]) -> tuple[list[int], int]:
-    return [int(row["queries"]) for row in rows if row["adversarial"]], sum(map(is_attacked, rows))
+def curve(rows: list[Row], figures: dict[str, Any]) -> plots.Curve:
+    # Format 1 has no column of first successes.
+    costs = [int(row.get("first_success", row["queries"])) for row in rows if row["adversarial"]]
+    return plots.Curve(
+        costs, sum(map(is_attacked, rows)), figures["least_budget"], figures["budget"]
+    )
 
 
 def per_class(outcomes: list[tuple[str, bool]], heading: str) -> Section:
@@ -111,8 +124,8 @@ def example(folder: RunFolder, row: Row, heading: str) -> Card:
     return Card(
         f"{heading}, {int(row['queries']):,} queries",
         [
-            Picture.of(original, f"{row['label_name']}, {float(row['clean_confidence']):.0%}"),
-            Picture.of(changed, f"{row['predicted_name']}, {float(row['confidence']):.0%}"),
+            Picture.of(original, labelled_with(row["label_name"], row["clean_confidence"])),
+            Picture.of(changed, labelled_with(row["predicted_name"], row["confidence"])),
             Picture.of(
                 magnified, f"change \N{MULTIPLICATION SIGN}{gain:.0f}" if gain >= 1.5 else "change"
             ),

@@ -20,7 +20,7 @@ def command(
     options: dict[str, Any] = {}
     if images:
         words.append(images["source"] or "IMAGES")
-        options |= {"labels": images["labels_source"], "limit": images["limit"]}
+        options |= {"labels": images["labels_source"]} | {k: images[k] for k in ("limit", "first")}
     for part in (*settings, models[0]["options"]):
         options |= part
     for name, value in options.items():

@@ -7,29 +7,34 @@ from evo_attack.report import plots
 from evo_attack.report.attack_chapter import (
     MOST_EXAMPLES,
     Row,
+    attack_command,
     curve,
     example,
     is_attacked,
+    on_clean_images,
     per_class,
 )
 from evo_attack.report.commands import command
 from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
 from evo_attack.runs.folder import RunFolder
-from evo_attack.wording import share
+from evo_attack.wording import query_rows, share, within
 
 MOST_PLOTS = 24
 _WORST_COLUMNS = (
     "Threat", "With gradients", "By queries", "By labels alone", "Worst case", "95% interval",
-    "Robust",
+    "Inconclusive", "Robust",
 )  # fmt: skip
-_TRIAL_COLUMNS = ("Threat", "Method", "Sees", "Fooled", "95% interval", "Median queries", "Errors")
+_TRIAL_COLUMNS = (
+    "Threat", "Method", "Sees", "Fooled", "95% interval", "Median queries", "Inconclusive",
+    "Errors",
+)  # fmt: skip
 Line = dict[str, Any]
 
 
 def comparison_chapter(folder: RunFolder) -> Chapter:
     record = folder.record()
     summary = record["summary"]
-    cases, budget = summary["worst_case"], summary["budget"]
+    cases, budget = summary["worst_case"], within(summary)
     models = list(dict.fromkeys(case["model"] for case in cases))
     sections: list[Section] = []
     for model in models:
@@ -37,18 +42,33 @@ def comparison_chapter(folder: RunFolder) -> Chapter:
         own = [case for case in cases if case["model"] == model]
         trials = [trial for trial in summary["trials"] if trial["model"] == model]
         sections += _tables(own, trials, budget, suffix)
-        sections += _details(
-            folder, own, [t for t in trials if t["run"]], budget, suffix, len(models)
-        )
-    repeat = command("compare", record["models"], record["images"], record["settings"])
-    verdict = list(_verdict(cases, models, budget))
-    return Chapter("Black-box against white-box", verdict, summary["findings"], sections, repeat)
+        sections += _details(folder, own, [t for t in trials if t["run"]], suffix, len(models))
+    if summary["total_queries"] is not None:  # which format 1 did not save
+        sections.append(Section("Cost", columns=("Measure", "Value"), rows=query_rows(summary)))
+    verdict, findings = (
+        list(_verdict(cases, models, budget)),
+        summary["findings"] + summary["notes"],
+    )
+    return Chapter("Black-box against white-box", verdict, findings, sections, _repeat(folder))
 
 
-def _tables(cases: list[Line], trials: list[Line], budget: int, suffix: str) -> list[Section]:
+def _repeat(folder: RunFolder) -> list[str]:
+    """One command takes only the usual methods, and the same options for every model."""
+    record = folder.record()
+    models = record["models"]
+    if "threats" in record["settings"] and all(
+        m["options"] == models[0]["options"] for m in models
+    ):
+        return [command("compare", models, record["images"], record["settings"])]
+    runs = (RunFolder(folder.file(t["run"])) for t in record["summary"]["trials"] if t["run"])
+    return [attack_command(run.record()) for run in runs]
+
+
+def _tables(cases: list[Line], trials: list[Line], budget: str, suffix: str) -> list[Section]:
     meaning = (
-        "An image counts as fooled if any method fooled it. Robust means right, and neither "
-        f"fooled nor in error, within {budget:,} queries per method."
+        "An image counts as fooled if any method fooled it. That includes the smaller bounds. "
+        f"Robust means right, and neither fooled nor in error {budget} per method, with at least "
+        "one search that had something to steer by. Without one it is inconclusive."
     )
     bounds = Picture.of_plot(plots.success_against_bound(cases), "Success against the bound")
     skipped = dict.fromkeys(f"Skipped: {trial['skipped']}" for trial in trials if trial["skipped"])
@@ -60,7 +80,7 @@ def _tables(cases: list[Line], trials: list[Line], budget: int, suffix: str) -> 
 
 
 def _details(
-    folder: RunFolder, cases: list[Line], trials: list[Line], budget: int, suffix: str, models: int
+    folder: RunFolder, cases: list[Line], trials: list[Line], suffix: str, models: int
 ) -> list[Section]:
     """One model's curves, classes and gallery. The models share the page's room for pictures."""
     charts: list[Picture] = []
@@ -72,11 +92,10 @@ def _details(
         runs = [RunFolder(folder.file(trial["run"])) for trial in ran]
         tables = [run.rows() for run in runs]
         curves = {
-            f"{t['method']}, {t['sees']}": curve(rows) for t, rows in zip(ran, tables, strict=True)
+            f"{t['method']}, {t['sees']}": curve(rows, t)
+            for t, rows in zip(ran, tables, strict=True)
         }
-        charts.append(
-            Picture.of_plot(plots.success_against_queries(curves, budget, threat), threat)
-        )
+        charts.append(Picture.of_plot(plots.success_against_queries(curves, threat), threat))
         classes = classes or [
             per_class(list(_outcomes(tables)), f"Per class, under {threat}{suffix}")
         ]
@@ -91,14 +110,14 @@ def _details(
     return [curves_section, *classes, Section(f"Gallery{suffix}", cards=cards)]
 
 
-def _verdict(cases: list[Line], models: list[str], budget: int) -> Iterator[str]:
+def _verdict(cases: list[Line], models: list[str], budget: str) -> Iterator[str]:
     for model in models:
         own = [case for case in cases if case["model"] == model]
-        yield f"{model} is right on {share(own[0]['correct'], own[0]['images'])} clean images."
+        yield on_clean_images(model, own[0], own[0]["images"])
         for case in own:
             ways = (
                 ("with gradients", "gradients"),
-                (f"by {budget:,} queries", "queries"),
+                (budget, "queries"),
                 ("by labels alone", "labels"),
             )
             counts = [
@@ -109,6 +128,7 @@ def _verdict(cases: list[Line], models: list[str], budget: int) -> Iterator[str]
             yield (
                 f"Under {case['threat']}, of {case['attacked']:,} images an attacker fools "
                 f"{', '.join(counts)}."
+                + (f" {case['inconclusive']:,} are inconclusive." if case["inconclusive"] else "")
             )
     baseline = {case["threat"]: case for case in cases if case["model"] == models[0]}
     for model in models[1:]:
@@ -116,7 +136,7 @@ def _verdict(cases: list[Line], models: list[str], budget: int) -> Iterator[str]
             f"{baseline[case['threat']]['robust_accuracy']:.0%} to "
             f"{case['robust_accuracy']:.0%} under {case['threat']}"
             for case in cases
-            if case["model"] == model and case["threat"] in baseline
+            if case["model"] == model and case["threat"] in baseline and case["judged"]
         ]
         yield (
             f"From {models[0]} to {model}, robust accuracy at this budget goes from "
@@ -131,20 +151,22 @@ def _worst_row(case: Line) -> list[str]:
         *("not run" if count is None else f"{count:,}" for count in counts),
         share(case["fooled"], case["attacked"]),
         interval_text(case["success_interval"]),
-        share(case["robust"], case["images"]),
+        f"{case['inconclusive']:,}",
+        share(case["robust"], case["judged"]),
     ]
 
 
 def _trial_row(trial: Line) -> list[str]:
     names = [trial["threat"], trial["method"], trial["sees"]]
     if trial["skipped"]:
-        return [*names, "skipped", "", "", ""]
+        return [*names, "skipped", "", "", "", ""]
     median = trial["median_queries_to_fool"]
     return [
         *names,
         share(trial["fooled"], trial["attacked"]),
         interval_text(trial["success_interval"]),
         "" if median is None else f"{median:,.0f}",
+        f"{trial['inconclusive']:,}",
         f"{trial['errors']:,}",
     ]
 

@@ -6,6 +6,7 @@ from PIL import Image, ImageDraw
 from evo_attack.data.pictures import open_picture
 from evo_attack.report.sheets import enlarged, save_sheet
 from evo_attack.runs.folder import RunFolder
+from evo_attack.wording import labelled_with, within
 
 MOST_TILES = 36
 
@@ -15,7 +16,7 @@ def write_contact_sheet(folder: RunFolder) -> None:
     fooled = [row for row in folder.rows() if row["adversarial"]]
     summary = record["summary"]
     title = f"{summary['threat']}: {summary['fooled']:,} of {summary['attacked']:,} fooled"
-    title += f" within {summary['budget']:,} queries"
+    title += f" {within(summary)}"
     if len(fooled) > MOST_TILES:
         title += f" (the first {MOST_TILES})"
     tiles = []
@@ -25,8 +26,8 @@ def write_contact_sheet(folder: RunFolder) -> None:
         if "pixels" in record["method"]:
             _ring_changes(tile, original, changed)
         caption = [
-            f"was {float(row['clean_confidence']):.0%} {row['label_name']}",
-            f"now {float(row['confidence']):.0%} {row['predicted_name']}",
+            f"was {labelled_with(row['label_name'], row['clean_confidence'])}",
+            f"now {labelled_with(row['predicted_name'], row['confidence'])}",
             f"{int(row['queries']):,} queries, image {row['name']}",
         ]
         tiles.append((tile, caption))

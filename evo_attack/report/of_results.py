@@ -18,5 +18,6 @@ def plot_of(result: Any) -> plots.Plot:
         return plots.success_against_bound(summary["worst_case"])
     if summary.get("success_by_area"):
         return plots.success_against_area(summary["success_by_area"])
-    curve = result.queries[result.success].tolist(), summary["attacked"]
-    return plots.success_against_queries({summary["threat"]: curve}, summary["budget"])
+    costs = result.first_success[result.success].tolist()
+    curve = plots.Curve(costs, summary["attacked"], *result.budgets_reached)
+    return plots.success_against_queries({summary["threat"]: curve})

@@ -1,6 +1,8 @@
 """Any finished run folder as one HTML page that needs nothing else."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -11,6 +13,7 @@ from evo_attack.report.fooling_chapter import fooling_chapter
 from evo_attack.report.parts import Chapter
 from evo_attack.report.training_chapter import training_chapter
 from evo_attack.runs.folder import RunFolder
+from evo_attack.wording import also_fool, share
 
 _CHAPTERS = {
     "attack": attack_chapter,
@@ -54,4 +57,18 @@ def _chapters(folder: RunFolder) -> list[Chapter]:
         raise InputError(
             f"The run in {folder.path} has not finished. Run its command again to go on."
         )
-    return [_CHAPTERS[record["kind"]](folder)]
+    chapter = _CHAPTERS[record["kind"]](folder)
+    return [replace(chapter, verdict=[*_gate(record), *chapter.verdict, *_replays(record)])]
+
+
+def _gate(record: dict[str, Any]) -> list[str]:
+    gate = record.get("gate")
+    return [f"The gate's outcome: {gate['outcome']}. {' '.join(gate['reasons'])}"] if gate else []
+
+
+def _replays(record: dict[str, Any]) -> list[str]:
+    sentences = (
+        f"{share(replay['fooled'], replay['eligible'])} of these images {also_fool(replay)}."
+        for replay in record.get("replays", [])
+    )
+    return list(dict.fromkeys(sentences))

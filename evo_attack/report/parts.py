@@ -54,7 +54,7 @@ class Chapter:
     verdict: list[str]
     findings: list[str] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
-    command: str = ""
+    commands: Sequence[str] = ()
 
 
 def interval_text(interval: Sequence[float] | None) -> str:

@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -53,18 +53,31 @@ def _literal(text: str) -> str:
     return (text if len(text) <= 50 else f"...{text[-47:]}").replace("$", r"\$")
 
 
-def success_against_queries(
-    curves: Mapping[str, tuple[Sequence[int], int]], budget: int, title: str = ""
-) -> Plot:
-    """Each curve is the queries that its successes took, and the number of images attacked."""
+class Curve(NamedTuple):
+    """The queries to each first success, and the least and the most that a search could spend."""
+
+    costs: Sequence[int]
+    attacked: int
+    least_budget: int
+    budget: int
+
+
+def success_against_queries(curves: Mapping[str, Curve], title: str = "") -> Plot:
+    """A curve is dotted where only some of its searches were still allowed to go on."""
     plot, axes = _start("Queries per image", "Fooled (%)", title)
-    marks = np.unique(np.geomspace(1, max(budget, 2), 200).round())
-    for name, (costs, attacked) in curves.items():
-        fooled = np.searchsorted(np.sort(costs), marks, side="right")
-        axes.step(marks, 100 * fooled / max(attacked, 1), where="post", gid=name)
+    for name, curve in curves.items():
+        marks = np.union1d(
+            np.geomspace(1, max(curve.budget, 1), 200).round(), [max(curve.least_budget, 1)]
+        )
+        rates = 100 * np.searchsorted(np.sort(curve.costs), marks, "right") / max(curve.attacked, 1)
+        whole, partial = marks <= max(curve.least_budget, 1), marks >= curve.least_budget
+        (line,) = axes.step(marks[whole], rates[whole], where="post", gid=name)
+        if curve.least_budget < curve.budget:
+            axes.step(marks[partial], rates[partial], ":", where="post", color=line.get_color())
+    budget = max(curve.budget for curve in curves.values())
     axes.set(xscale="log", ylim=(-2, 102))
     if budget < 10:  # too few for a second power of ten
-        axes.set_xticks(marks)
+        axes.set_xticks(range(1, budget + 2))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     return _finish(plot, axes)
 
@@ -103,7 +116,7 @@ def success_against_area(curve: Lines) -> Plot:
         [wilson_interval(point["fooled"], point["attacked"]) for point in curve]
     )
     rates = [100 * point["fooled"] / point["attacked"] for point in curve]
-    axes.plot(areas, rates, marker="o", gid=f"{curve[0]['attacked']} unseen images")
+    axes.plot(areas, rates, marker="o", gid="unseen images")
     axes.fill_between(areas, intervals[:, 0], intervals[:, 1], alpha=0.2, gid="95% interval")
     axes.set(xlim=(0, None), ylim=(-2, 102))
     return _finish(plot, axes)

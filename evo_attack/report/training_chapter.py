@@ -37,4 +37,4 @@ def training_chapter(folder: RunFolder) -> Chapter:
     repeat = command(
         "train", [record["model"]], record["images"], record["method"], record["settings"]
     )
-    return Chapter(f"Training: {summary['mode']}", verdict, summary["notes"], [section], repeat)
+    return Chapter(f"Training: {summary['mode']}", verdict, summary["notes"], [section], [repeat])

@@ -4,14 +4,14 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from deap.base import Toolbox
 
-from evo_attack.classes import require_known
+from evo_attack.classes import Classes, require_known
 from evo_attack.data.pictures import save_png
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError
@@ -22,13 +22,19 @@ from evo_attack.models.model import Model
 from evo_attack.oracle import UNLIMITED
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.recorder import Recorder
-from evo_attack.results import Result, Rows, TrainedPatch
-from evo_attack.runs import notes
+from evo_attack.results import Detail, Result, Rows, TrainedPatch
+from evo_attack.runs import notes, verdicts
 from evo_attack.runs.attack_store import AttackStore
-from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for, warn
-from evo_attack.runs.fingerprints import checksum, images_identity, model_identity, name_of
-from evo_attack.runs.folder import WITNESS, RunFolder
+from evo_attack.runs.fingerprints import (
+    checksum,
+    code_identity,
+    customise_identity,
+    images_identity,
+    model_identity,
+)
+from evo_attack.runs.folder import RunFolder
+from evo_attack.runs.journal import sent_by_unfinished_jobs
 from evo_attack.runs.progress import OnProgress, Progress, announce
 from evo_attack.runs.searches import StartSearch, start_search
 from evo_attack.runs.targets import Targets
@@ -52,7 +58,13 @@ class _UnderWay(NamedTuple):
 
 
 class AttackRun:
-    """Checks on creation all that can be checked without asking the model."""
+    """Checks on creation all that can be checked without asking the model.
+
+    Attributes:
+        shares_max_queries: Whether that is only what a larger run has left, and so may change.
+    """
+
+    shares_max_queries = False
 
     def __init__(
         self,
@@ -74,11 +86,10 @@ class AttackRun:
             raise no_gradients(method, f"access={settings.access!r} hides them")
         self.model, self.source, self.method = model, source, method
         self.settings, self.engine, self.progress = settings, engine, progress
-        self.targets = Targets.given(target, len(source), model.classes)
+        self.targets = Targets.given(target, source, model.classes)
         if model.class_names:
             require_known(source.labels, len(model.class_names), "The labels")
             require_known(self.targets.per_image, len(model.class_names), "The targets")
-        self.patch: TrainedPatch | None = None
         self.store = AttackStore(source, model.classes, None)
         self._under_way: deque[_UnderWay] = deque()
 
@@ -96,45 +107,76 @@ class AttackRun:
         began = time.perf_counter()
         with open_executor(self.model, self.engine) as executor:
             unit_size, group_size = self._sizes(executor.device)
-            used = self._begin(folder, executor.device, unit_size, name_of(customise))
-            resumed = Checkpoint(folder, WITNESS).load() is not None
-            start = self.prepare(executor, folder)
-            self.store.resume(math.ceil(len(self.source) / unit_size))
-            if resumed:
-                checks = check_same_model(executor, folder, self._unpromised())
-                self.store.tally = self.store.tally.then(checks)
+            used = self._begin(folder, executor.device, unit_size, customise)
+            self.choose_images()
+            store = self.store = AttackStore(self.source, self.model.classes, folder)
+            units = math.ceil(len(self.source) / unit_size)
+            store.load(units, self.method, self.settings.budget)
+            room = self._unpromised()
+            if folder and room is not None:
+                room -= sent_by_unfinished_jobs(folder)
+            store.tally = store.tally.then(check_same_model(executor, self.model, folder, room))
             plan = Plan(
-                self.method, start, self.settings, self.engine, self.targets,
-                unit_size, group_size, customise,
+                self.method, self.prepare(executor, folder), self.settings, self.engine,
+                self.targets, unit_size, group_size, customise,
             )  # fmt: skip
-            self._run_units(plan, executor, folder)
-        store, rows = self.store, Rows.joined(self.store.parts)
-        closing = notes.closing_notes(rows, store.tally, self.model.outputs != "auto")
-        result = Result.joined(
-            [rows],
-            method=self.method,
-            settings=used,
-            overhead=store.tally.overhead,
-            notes=([store.accuracy.warning] if store.accuracy.warning else []) + closing,
-            history=store.history,
-            seconds=time.perf_counter() - began,
-            folder=folder.path if folder else None,
-            patch=self.patch,
-            read_adversarial=store.adversarial,
-        )
-        if folder and self.patch:
-            save_png(self.patch.image, folder.file("patch.png"))
+            if store.units < units:
+                store.drop_unfinished()
+                self._run_units(plan, executor, folder)
+        result = self._result(folder, used, time.perf_counter() - began)
+        if folder and not folder.finished:
+            if result.patch:
+                save_png(result.patch.image, folder.file("patch.png"))
+            folder.update(**self._description())
         if folder:
-            folder.update(**self._description(), summary=result.summary())
+            folder.update(summary=result.summary())
         return result
+
+    def choose_images(self) -> None:
+        """Narrow `source` to the images that get a row."""
 
     def prepare(self, executor: Executor, folder: RunFolder | None) -> StartSearch:
         """Do what comes before the first unit, and say how each unit is to be searched."""
-        self.store = AttackStore(self.source, self.model.classes, folder)
         return start_search
 
+    def trained_patch(self, rows: Rows) -> TrainedPatch | None:
+        return None
+
+    def _result(self, folder: RunFolder | None, used: dict[str, Any], seconds: float) -> Result:
+        store, rows, classes = self.store, self.store.rows, self.model.classes
+        each_image = rows.index != rows.index.roll(1)
+        labels = rows.labels[each_image] if self._labelled else None
+        if fault := notes.one_class(rows.clean_predicted[each_image], labels, classes):
+            rows = verdicts.distrusting(rows, [(rows.correct, Detail.ONE_CLASS)])
+            warn(fault)
+        if folder and folder.finished:
+            seconds = folder.record()["summary"]["seconds"]
+        else:
+            store.close_table(rows)
+        return Result.joined(
+            [replace(rows, index=self.source.place_among_given(rows.index))],
+            method=self.method,
+            settings=used,
+            overhead=store.tally.overhead,
+            labelled=self._labelled,
+            classes=classes if classes.names else Classes(range(max(store.tally.columns or 0, 2))),
+            fault=fault,
+            notes=[
+                *filter(None, [store.accuracy.warning]),
+                *notes.closing_notes(rows, store.tally, self.model.outputs != "auto"),
+                *filter(None, [fault]),
+                *notes.classes_left_out(rows, self.source.classes_given),
+                *(folder.read_back_notes() if folder else []),
+            ],
+            history=store.history,
+            seconds=seconds,
+            folder=folder.path if folder else None,
+            patch=self.trained_patch(rows),
+            read_adversarial=store.adversarial,
+        )
+
     def _begin(
-        self, folder: RunFolder | None, device: torch.device, unit_size: int, customise: str | None
+        self, folder: RunFolder | None, device: torch.device, unit_size: int, customise: object
     ) -> dict[str, Any]:
         """The settings with their defaults filled in. A folder with another run's is refused."""
         decisive = asdict(self.settings) | {
@@ -144,7 +186,9 @@ class AttackRun:
         used = asdict(self.engine) | decisive | {"device": str(device)}
         used["batch_size"] = batch_size_for(self.model, self.source.shape, device, self.engine)
         if folder:
-            decisive |= {"device": device.type, "customise": customise}
+            decisive |= {"device": device.type, **customise_identity(customise)}
+            if self.shares_max_queries:
+                del decisive["max_queries"]
             if isinstance(decisive["target"], list):
                 decisive["target"] = f"checksum {checksum(self.targets.per_image)}"
             folder.begin(
@@ -152,8 +196,10 @@ class AttackRun:
                 images=images_identity(self.source),
                 method=self.method.describe(),
                 settings=decisive,
+                code=code_identity(self.model),
             )
-            folder.update(**self._description(), settings=used)
+            if not folder.finished:
+                folder.update(**self._description(), settings=used)
         return used
 
     def _sizes(self, device: torch.device) -> tuple[int, int]:
@@ -227,8 +273,12 @@ class AttackRun:
             Progress.of_search(done / len(self.source), self.sent, self.store.fooled + fooled)
         )
 
+    @property
+    def _labelled(self) -> bool:
+        return self.source.labels is not None or self.store.accuracy.answered > 0
+
     def _description(self) -> dict[str, Any]:
-        labelled = self.source.labels is not None or self.store.accuracy.answered > 0
+        labelled = self._labelled
         return {
             "model": self.model.describe() | self.store.tally.about_model(),
             "images": self.source.describe() | {"labels": "given" if labelled else "predicted"},

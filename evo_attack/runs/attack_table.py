@@ -20,19 +20,24 @@ PICTURES = ("original", "adversarial")
 
 def append_to_table(
     folder: RunFolder, finished: Finished, source: ImageSource, classes: Classes
-) -> None:
-    columns = {field.name: getattr(finished.rows, field.name) for field in fields(Rows)}
-    columns["given_index"] = source.place_among_given(finished.rows.index)
-    lists = [
-        values.tolist() if isinstance(values, Tensor) else values for values in columns.values()
-    ]
-    searches = [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
-    rows = [_row(search, source.names[search["index"]], classes) for search in searches]
+) -> list[dict[str, Any]]:
+    rows = table_rows(finished.rows, source, classes)
     # Pictures first: a row never names a file that is not there.
     for column, images in zip(PICTURES, (finished.originals, finished.adversarial), strict=True):
         named = {PurePosixPath(row[column]).name: at for at, row in enumerate(rows) if row[column]}
         save_pngs(folder.file(column), {name: images[at] for name, at in named.items()})
     folder.append_rows(rows)
+    return rows
+
+
+def table_rows(rows: Rows, source: ImageSource, classes: Classes) -> list[dict[str, Any]]:
+    columns = {field.name: getattr(rows, field.name) for field in fields(Rows)}
+    columns["given_index"] = source.place_among_given(rows.index)
+    lists = [
+        values.tolist() if isinstance(values, Tensor) else values for values in columns.values()
+    ]
+    searches = [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
+    return [_row(search, source.names[search["index"]], classes) for search in searches]
 
 
 def _row(search: dict[str, Any], name: str, classes: Classes) -> dict[str, Any]:
@@ -63,4 +68,5 @@ def _row(search: dict[str, Any], name: str, classes: Classes) -> dict[str, Any]:
         **number_cells("confidence", "distance", "distortion"),
         "original": f"original/{stem}.png" if fooled else "",
         "adversarial": f"adversarial/{stem}{aim}.png" if fooled else "",
+        "first_success": search["first_success"] if fooled else "",
     }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evo_attack.answers import ABSENT, Answers
+from evo_attack.answers import Answers, discrepancy, unit_of
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError
 from evo_attack.image_format import Shape, shape_of
@@ -16,6 +16,7 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.oracle import Oracle
 from evo_attack.randomness import private_global_generators
+from evo_attack.runs.notes import one_class
 from evo_attack.settings import EngineSettings
 
 MOST_IMAGES = 32
@@ -50,10 +51,12 @@ def run_check(model: Model, source: ImageSource | None, engine: EngineSettings) 
             oracle = Oracle(session, shape, engine)
             first = _ask(oracle, images)
             began = time.perf_counter()
-            second = _ask(oracle, images)
+            # One goes alone, to show a model whose answers depend on the batch.
+            second = [_ask(oracle, part).outputs for part in images.tensor_split([1]) if len(part)]
             rate = len(images) / (time.perf_counter() - began)
-        tolerance = oracle.rounding * (1 + first.scores.abs().amax(1, keepdim=True))
-        repeats = bool(((first.scores - second.scores).abs() <= tolerance).all())
+        before, unit = first.outputs, unit_of(first.outputs)
+        change = discrepancy(before, torch.cat(second), unit)
+        repeats = bool((change <= oracle.rounding).all())
         findings = list(_findings(first, repeats))
         correct, queries = None, oracle.sent
         if labels is not None:
@@ -66,6 +69,8 @@ def run_check(model: Model, source: ImageSource | None, engine: EngineSettings) 
                     f"The model is right on only {correct} of {len(images)} images. {cause}"
                 )
                 queries += spent
+        if source is not None and (fault := one_class(first.predicted, labels, model.classes)):
+            findings.append(fault)
     return Checked(
         model.name, shape, model.layout, _kind(first, oracle), oracle.classes, len(images), correct,
         repeats, round(rate, 1), queries, findings,
@@ -74,7 +79,7 @@ def run_check(model: Model, source: ImageSource | None, engine: EngineSettings) 
 
 def _sample(model: Model, source: ImageSource | None) -> tuple[Tensor, Tensor | None]:
     if source is not None:
-        return source.take(source.spread(MOST_IMAGES))
+        return source.take(source.sample(MOST_IMAGES))
     if model.shape is None:
         raise InputError("The model does not say its input size. Give some images, or shape.")
     levels = torch.rand(8, *model.shape) * torch.linspace(64, 255, 8).view(8, 1, 1, 1)
@@ -84,15 +89,16 @@ def _sample(model: Model, source: ImageSource | None) -> tuple[Tensor, Tensor | 
 def _ask(oracle: Oracle, images: Tensor) -> Answers:
     oracle.open(1, len(images))
     answers = oracle.ask(images.to(oracle.device))
-    return Answers(answers.scores.cpu(), answers.normalised, answers.valid.cpu())
+    return Answers(
+        answers.scores.cpu(), answers.normalised, answers.valid.cpu(), answers.outputs.cpu()
+    )
 
 
 def _kind(answers: Answers, oracle: Oracle) -> str:
-    shown = int((answers.scores > ABSENT + 1).sum(1).max())
+    shown = int(answers.shown.sum(1).max())
     if not answers.normalised or shown == oracle.classes:
         return oracle.reading.kind
-    only_labels = shown == 1 and (answers.confidence == 1).all()
-    return "labels" if only_labels else f"probabilities, of at most {shown} classes"
+    return "labels" if answers.are_labels else f"probabilities, of at most {shown} classes"
 
 
 def _findings(answers: Answers, repeats: bool) -> Iterator[str]:
@@ -101,11 +107,14 @@ def _findings(answers: Answers, repeats: bool) -> Iterator[str]:
     elif (
         len(answers.valid) > 1
         and (answers.scores == answers.scores[0]).all()
-        and not answers.normalised
+        and not answers.are_labels
     ):
         yield "Every image gets the same scores. The input may be on the wrong scale, or ignored."
     if not repeats:
-        yield "The same image gets different answers. Dropout or augmentation may be left on."
+        yield (
+            "The same image gets different answers. Dropout, augmentation or batch statistics "
+            "may be left on."
+        )
 
 
 def _likely_cause(

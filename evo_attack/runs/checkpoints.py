@@ -1,9 +1,8 @@
 """A run's state on disk: tensors and JSON in safetensors files, each replaced atomically."""
 
 import json
-import os
 import time
-from pathlib import Path
+import zlib
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -11,12 +10,17 @@ from safetensors.torch import save
 from torch import Tensor
 
 from evo_attack.errors import InputError
-from evo_attack.runs.folder import CHECKPOINTS, RunFolder
+from evo_attack.runs.fingerprints import checksum
+from evo_attack.runs.folder import CHECKPOINTS, RunFolder, replace_file
 
 INTERVAL = 25.0
 """Seconds."""
 
 State = tuple[dict[str, Tensor], dict[str, Any]]
+
+
+class Damaged(InputError):
+    """A checkpoint that is not as it was written."""
 
 
 class Checkpoint:
@@ -34,7 +38,8 @@ class Checkpoint:
         if self.path is None:
             return
         copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
-        replace_file(self.path, save(copies, {"values": json.dumps(values)}))
+        text = json.dumps(values)
+        replace_file(self.path, save(copies, {"checked": f"{_checksum(copies, text)} {text}"}))
         self._saved_at = time.monotonic()
 
     def load(self) -> State | None:
@@ -43,22 +48,23 @@ class Checkpoint:
         try:
             with safe_open(self.path, "pt") as file:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-                return tensors, json.loads(file.metadata()["values"])
+                metadata = file.metadata()
+            if "values" in metadata:  # format 1, which had no checksum
+                return tensors, json.loads(metadata["values"])
+            saved_checksum, _, text = metadata["checked"].partition(" ")
+            if saved_checksum != _checksum(tensors, text):
+                raise ValueError("its checksum does not match")
+            return tensors, json.loads(text)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"The checkpoint {self.path} is damaged: {error}") from error
+            raise Damaged(f"The checkpoint {self.path} is damaged: {error}") from error
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
-    draft = path.with_suffix(".partial")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _checksum(tensors: dict[str, Tensor], values: str) -> str:
+    total = zlib.crc32(values.encode())
+    for name, tensor in sorted(tensors.items()):
+        layout = f"{name} {tensor.dtype} {tuple(tensor.shape)}"
+        total = checksum(tensor, zlib.crc32(layout.encode(), total))
+    return str(total)
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

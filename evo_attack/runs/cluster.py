@@ -15,13 +15,15 @@ import torch
 from evo_attack.errors import EvoAttackError, InputError, ModelError, described
 from evo_attack.models.model import Model
 from evo_attack.recorder import Recorder
-from evo_attack.runs.checkpoints import replace_file
 from evo_attack.runs.executors import Bench, Executor, Job, warn
 from evo_attack.runs.fingerprints import network_checksum
-from evo_attack.runs.folder import CHECKPOINTS, WITNESS
+from evo_attack.runs.folder import CHECKPOINTS, WITNESS, replace_file
 from evo_attack.runs.journal import Journal
 from evo_attack.runs.worker import JournalCopy, Recipe, distributed, run_job
 from evo_attack.settings import EngineSettings, ServerSettings
+
+LONGEST_WAIT_FOR_WORKERS = 120.0
+"""Seconds, once every worker has gone."""
 
 
 def _device_type(bench: Bench, _: None) -> str:
@@ -88,18 +90,17 @@ class OnDask(Executor):
         self._channels.append(channel)
 
         def wait() -> Any:
-            while not future.done():
-                with suppress(TimeoutError):
-                    future.exception(timeout=1)
-                self.listen()
-            self.listen()
-            self._channels.remove(channel)
-            channel.close()
             try:
-                result, heard = future.result()
+                result, heard = self._result_of(future)
             except (distributed.KilledWorker, distributed.CancelledError) as error:
                 reason = described(error)
                 raise ModelError(f"The workers did not finish their job ({reason}).") from None
+            finally:
+                # Dask would compute a kept result again if the worker that holds it died.
+                future.release()
+            self.listen()
+            self._channels.remove(channel)
+            channel.close()
             for message in heard:
                 warn(message)
             if isinstance(result, EvoAttackError):
@@ -107,6 +108,19 @@ class OnDask(Executor):
             return result
 
         return wait
+
+    def _result_of(self, future: Any) -> Any:
+        """Its channel stays open until the result is here, since the job may yet run again."""
+        last_seen = time.monotonic()
+        while True:
+            with suppress(TimeoutError):
+                future.exception(timeout=1)
+                return future.result(timeout=LONGEST_WAIT_FOR_WORKERS)
+            self.listen()
+            if self._client.nthreads():
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > LONGEST_WAIT_FOR_WORKERS:
+                raise ModelError("All the workers have died, and none has taken their place.")
 
     def listen(self) -> None:
         for channel in self._channels:

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,8 +11,10 @@ from evo_attack.errors import EvoAttackWarning, InputError, Unsupported
 from evo_attack.methods import UniversalPatch
 from evo_attack.methods.line_up import Entry
 from evo_attack.models.model import Model
+from evo_attack.results import Status
 from evo_attack.runs.attack import AttackRun
-from evo_attack.runs.comparison import CUT_OFF, Comparison, Trial, worst_cases
+from evo_attack.runs.attack_store import sent_so_far
+from evo_attack.runs.comparison import CUT_OFF, Comparison, Trial, WorstCase, worst_cases
 from evo_attack.runs.findings import find_faults
 from evo_attack.runs.folder import RunFolder, file_stem, run_folder
 from evo_attack.runs.progress import OnProgress, Progress, announce
@@ -41,7 +43,7 @@ class CompareRun:
         self.subjects, self.entries, self.target = subjects, entries, target
         self.settings, self.engine, self.progress = settings, engine, progress
         self.trials: list[Trial] = []
-        self.sent = 0
+        self._skipped: dict[str, tuple[str, int]] = {}
 
     def run(self, folder: RunFolder | None, given: dict[str, Any]) -> Comparison:
         """`given` is what else the record needs for the run to be repeated."""
@@ -51,6 +53,7 @@ class CompareRun:
             folder.begin(
                 comparison={"models": names, "methods": line_up}, settings=asdict(self.settings)
             )
+            self._skipped = folder.record().get("skipped", {})
         for number, (model, source) in enumerate(self.subjects, 1):
             name = f"{model.name} ({number})" if names.count(model.name) > 1 else model.name
             if model.remote:
@@ -69,7 +72,11 @@ class CompareRun:
             self.trials, find_faults(self.trials), self.settings.budget,
             time.perf_counter() - began, folder.path if folder else None,
         )  # fmt: skip
-        if folder:
+        if folder and folder.finished:
+            seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()
+            comparison = replace(comparison, seconds=seconds, notes=notes)
+            folder.update(summary=comparison.summary())
+        elif folder:
             self._save(comparison, folder, given)
         return comparison
 
@@ -77,30 +84,59 @@ class CompareRun:
         self, name: str, model: Model, source: ImageSource, entry: Entry, folder: RunFolder | None
     ) -> Trial:
         settings, place = self.settings, len(self.trials)
+        trial = Trial(name, entry, self._title(name, entry))
+        part = f"{place + 1:02d}-{file_stem(f'{entry.name} {entry.sees}').lower()}"
+        if part in self._skipped:
+            return replace(trial, skipped=self._skipped[part][0], sent=self._skipped[part][1])
+        saved = folder is not None and folder.file(f"{part}/run.json").exists()
         if entry.labels_only:
             settings = replace(settings, access="label", confidence=None)
         if settings.max_queries is not None:
-            if self.sent >= settings.max_queries:
-                return Trial(name, entry, skipped=CUT_OFF)
-            settings = replace(settings, max_queries=settings.max_queries - self.sent)
+            left = (
+                settings.max_queries - sum(t.sent for t in self.trials) - self._sent_later(folder)
+            )
+            if not saved and (left <= 0 or (folder and folder.finished)):
+                return replace(trial, skipped=CUT_OFF)
+            settings = replace(settings, max_queries=max(left, 1))
+        if folder and folder.finished and not saved and _had_a_run(folder, place):
+            raise folder.lost_checkpoint()
         total = len(self.subjects) * len(self.entries)
-        title = f"{entry.title}, {entry.method.threat}"
 
         def report(now: Progress) -> None:
             if self.progress:
-                self.progress(Progress((place + now.fraction) / total, f"{title}: {now.status}"))
+                status = f"{trial.title}, {entry.method.threat}: {now.status}"
+                self.progress(Progress((place + now.fraction) / total, status))
 
-        stem = file_stem(f"{title} {entry.sees}").lower()
-        path = folder.path / f"{place + 1:02d}-{stem}" if folder else None
         run = None
         try:
             run = AttackRun(model, source, entry.method, self.target, settings, self.engine, report)
-            with run_folder(path, "attack") as own_folder:
-                return Trial(name, entry, run.run(own_folder, None))
+            run.shares_max_queries = True
+            with run_folder(folder.path / part if folder else None, "attack") as own_folder:
+                return replace(trial, result=run.run(own_folder, None), sent=run.sent)
         except Unsupported as error:
-            return Trial(name, entry, skipped=str(error))
-        finally:
-            self.sent += run.sent if run else 0
+            self._skipped[part] = str(error), run.sent if run else 0
+            if folder:
+                folder.update(skipped=self._skipped)
+            return replace(trial, skipped=str(error), sent=self._skipped[part][1])
+
+    def _title(self, name: str, entry: Entry) -> str:
+        def key(own: Entry) -> tuple[str, str, str]:
+            return own.title, own.sees, own.method.threat
+
+        twins = sum(trial.model == name and key(trial.entry) == key(entry) for trial in self.trials)
+        return f"{entry.title} #{twins + 1}" if twins else entry.title
+
+    def _sent_later(self, folder: RunFolder | None) -> int:
+        """On resuming: what the trials after this one have already taken of `max_queries`."""
+
+        def is_later(part: str) -> bool:
+            return int(part.partition("-")[0]) > len(self.trials) + 1
+
+        sent = sum(count for part, (_, count) in self._skipped.items() if is_later(part))
+        for record in folder.path.glob("[0-9]*-*/run.json") if folder else ():
+            if is_later(record.parent.name):
+                sent += sent_so_far(RunFolder(record.parent))
+        return sent
 
     def _save(self, comparison: Comparison, folder: RunFolder, given: dict[str, Any]) -> None:
         summary = comparison.summary()
@@ -108,27 +144,34 @@ class CompareRun:
             {key: value for key, value in trial.items() if key != "success_interval"}
             for trial in summary["trials"]
         )
-        folder.write_rows(
-            (
-                {
-                    "model": case.first.model,
-                    "threat": case.first.entry.method.threat,
-                    "index": index,
-                    "correct": int(correct),
-                    "fooled_by": "; ".join(
-                        f"{trial.entry.title} with {trial.entry.sees}"
-                        for trial in case.trials
-                        if trial.result and trial.result.status[index] == "fooled"
-                    ),
-                }
-                for case in worst_cases(self.trials)
-                for index, correct in enumerate(case.results[0].correct.tolist())
-            ),
-            "worst-case.csv",
-        )
+        lines = [line for case in worst_cases(self.trials) for line in _by_image(case)]
+        folder.write_rows(lines, "worst-case.csv")
         folder.update(
             models=[model.describe() for model, _ in self.subjects],
             images=self.subjects[0][1].describe(),
             settings=asdict(self.settings) | asdict(self.engine) | given,
             summary=summary,
         )
+
+
+def _had_a_run(folder: RunFolder, place: int) -> bool:
+    return folder.record()["summary"]["trials"][place]["run"] is not None
+
+
+def _by_image(case: WorstCase) -> Iterator[dict[str, object]]:
+    def title(trial: Trial) -> str:
+        bound = f" under {trial.entry.method.threat}" if trial in case.tighter else ""
+        return f"{trial.title} with {trial.entry.sees}{bound}"
+
+    first, trials = case.results[0], case.trials + case.tighter
+    for place, status in enumerate(case.statuses()):
+        winners = [t for t in trials if t.result and t.result.status[place] == Status.FOOLED]
+        own = [trial for trial in winners if trial in case.trials]
+        yield {
+            "model": case.first.model,
+            "threat": case.first.entry.method.threat,
+            "index": int(first.index[place]),
+            "correct": int(first.correct[place]),
+            "fooled_by": "; ".join(map(title, own or winners)),
+            "status": status.value,
+        }

@@ -1,6 +1,7 @@
 """What a comparison found: each trial, and each threat's worst case."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from evo_attack.methods.line_up import Entry
-from evo_attack.results import Result, Status, wilson_interval
+from evo_attack.results import Detail, Result, Status, wilson_interval
 from evo_attack.showing import Showable
 
 CUT_OFF = "max_queries ran out before its turn."
@@ -17,20 +18,33 @@ _FROM_SUMMARY = (
     "fooled",
     "success_rate",
     "success_interval",
+    "inconclusive",
     "errors",
-    "queries",
+    "budget",
+    "least_budget",
     "median_queries_to_fool",
 )
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One method on one model: it has a `result`, or else the reason why it was `skipped`."""
+    """One method on one model: it has a `result`, or else the reason why it was `skipped`.
+
+    Attributes:
+        title: Tells it from the threat's other trials.
+        sent: The images that the model received for it, also if it was skipped.
+    """
 
     model: str
     entry: Entry
+    title: str
     result: Result | None = None
     skipped: str | None = None
+    sent: int = 0
+
+    @property
+    def overhead(self) -> dict[str, int]:
+        return self.result.overhead if self.result else {}
 
     def summary(self) -> dict[str, Any]:
         figures = self.result.summary() if self.result else {}
@@ -39,9 +53,10 @@ class Trial:
             "model": self.model,
             "family": self.entry.family,
             "threat": self.entry.method.threat,
-            "method": self.entry.title,
+            "method": self.title,
             "sees": self.entry.sees,
             **{name: figures.get(name) for name in _FROM_SUMMARY},
+            "queries": self.sent - sum(self.overhead.values()),
             "skipped": self.skipped,
             "run": folder.name if folder else None,
         }
@@ -49,9 +64,16 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class WorstCase:
-    """The trials that ran for one model and threat. An image is fooled if any of them fooled it."""
+    """The trials that ran for one model and threat. An image is fooled if any of them fooled it.
+
+    Attributes:
+        tighter: The trials of the same kind of threat at smaller bounds, whose successes count too.
+        cut_off: Whether `max_queries` kept a trial from running.
+    """
 
     trials: list[Trial]
+    tighter: list[Trial]
+    cut_off: bool
 
     @property
     def first(self) -> Trial:
@@ -62,19 +84,32 @@ class WorstCase:
         return [trial.result for trial in self.trials if trial.result]
 
     def fooled(self, *sees: str) -> Tensor | None:
-        """Per image, by the methods that see these things (or by any); None if there are none."""
-        chosen = [
-            t.result.success for t in self.trials if t.result and (not sees or t.entry.sees in sees)
-        ]
-        return torch.stack(chosen).any(0) if chosen else None
+        """Per image, by this bound's methods that see these things; None if there are none."""
+        chosen = [t.result.success for t in self.trials if t.result and t.entry.sees in sees]
+        return _any(chosen) if chosen else None
+
+    def statuses(self) -> list[Status]:
+        """Per image. It is robust if some search had evidence of that, and none had any against."""
+        results = self.results
+        doubted = _any([result.has_detail(Detail.UNCONFIRMED) for result in results]) | self.cut_off
+        holding = {
+            Status.FOOLED: _any([t.result.success for t in self.trials + self.tighter if t.result]),
+            Status.ERROR: _any([result.has_status(Status.ERROR) for result in results]),
+            Status.ALREADY_WRONG: _any([~result.attacked for result in results]),
+            Status.BUDGET_SPENT: _any([r.has_status(Status.BUDGET_SPENT) for r in results])
+            & ~doubted,
+            Status.INCONCLUSIVE: torch.ones_like(doubted),
+        }
+        statuses = list(holding)
+        return [statuses[at] for at in torch.stack([*holding.values()]).byte().argmax(0).tolist()]
 
     def summary(self) -> dict[str, Any]:
-        results, method = self.results, self.first.entry.method
-        success = torch.stack([result.success for result in results]).any(0)
-        errors = torch.stack([result.has_status(Status.ERROR) for result in results]).any(0)
+        results, method, statuses = self.results, self.first.entry.method, self.statuses()
+        counts, figures = Counter(statuses), results[0].summary()
+        success = torch.tensor([status == Status.FOOLED for status in statuses], device="cpu")
         correct = torch.stack([result.correct for result in results]).all(0) | success
-        attacked, fooled = int((results[0].attacked | success).sum()), int(success.sum())
-        robust = int((correct & ~success & ~errors).sum())
+        attacked, fooled = int((results[0].attacked | success).sum()), counts[Status.FOOLED]
+        robust, judged = counts[Status.BUDGET_SPENT], figures["judged"]
         groups = {"gradients": ["gradients"], "queries": ["scores", "labels"], "labels": ["labels"]}
         by_group = {name: self.fooled(*sees) for name, sees in groups.items()}
         return {
@@ -82,7 +117,7 @@ class WorstCase:
             "family": self.first.entry.family,
             "threat": method.threat,
             "bound": min(method.bound, 1e9),
-            "images": len(success),
+            **{key: figures[key] for key in ("images", "classes", "classes_covered", "labelled")},
             "correct": int(correct.sum()),
             "attacked": attacked,
             **{
@@ -91,18 +126,36 @@ class WorstCase:
             },
             "fooled": fooled,
             "success_interval": wilson_interval(fooled, attacked),
+            "judged": judged,
             "robust": robust,
-            "robust_accuracy": robust / len(success),
-            "errors": int(errors.sum()),
+            "robust_accuracy": robust / judged if judged else None,
+            "inconclusive": counts[Status.INCONCLUSIVE],
+            "errors": counts[Status.ERROR],
         }
+
+
+def _any(masks: list[Tensor]) -> Tensor:
+    return torch.stack(masks).any(0)
 
 
 def worst_cases(trials: list[Trial]) -> list[WorstCase]:
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
-        if trial.result:
-            groups.setdefault((trial.model, trial.entry.method.threat), []).append(trial)
-    return [WorstCase(group) for group in groups.values()]
+        groups.setdefault((trial.model, trial.entry.method.threat), []).append(trial)
+    return [
+        WorstCase(
+            ran,
+            [trial for trial in trials if trial.result and _is_tighter(trial, ran[0])],
+            any(trial.skipped == CUT_OFF for trial in group),
+        )
+        for group in groups.values()
+        if (ran := [trial for trial in group if trial.result])
+    ]
+
+
+def _is_tighter(trial: Trial, other: Trial) -> bool:
+    same_kind = (trial.model, trial.entry.family) == (other.model, other.entry.family)
+    return same_kind and trial.entry.method.bound < other.entry.method.bound
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,17 +167,28 @@ class Comparison(Showable):
     budget: int
     seconds: float
     folder: Path | None
+    notes: list[str] = field(default_factory=list)
 
     def summary(self) -> dict[str, Any]:
+        results = [trial.result for trial in self.trials if trial.result]
+        least, most = zip(*(result.budgets_reached for result in results), strict=True)
+        overhead = sum((Counter(trial.overhead) for trial in self.trials), Counter[str]())
+        total = sum(trial.sent for trial in self.trials)
         return {
-            "budget": self.budget,
+            "budget": max(most),
+            "least_budget": min(least),
             "errors": sum(
                 t.result.status.count(Status.ERROR) if t.result else t.skipped == CUT_OFF
                 for t in self.trials
             ),
+            "fault": next((result.fault for result in results if result.fault), None),
             "findings": list(self.findings),
+            "notes": list(self.notes),
             "worst_case": [case.summary() for case in worst_cases(self.trials)],
             "trials": [trial.summary() for trial in self.trials],
+            "queries": total - overhead.total(),
+            "overhead": dict(overhead),
+            "total_queries": total,
             "seconds": round(self.seconds, 3),
         }
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 from torch import Tensor
 
 from evo_attack.methods import FGSM, PGD
+from evo_attack.results import Detail, Status
 from evo_attack.runs.comparison import CUT_OFF, Trial, WorstCase, worst_cases
-from evo_attack.runs.unit import Detail
 
 # Searches are random, so a few images may go either way.
 _LEAST_IMAGES, _LEAST_SHARE = 3, 0.15
@@ -21,12 +21,14 @@ def find_faults(trials: list[Trial]) -> list[str]:
             *_masked_gradients(own),
             *_one_step_wins(own),
             *_bound_does_not_help(own),
-            *_notes(own),
+            *_about_the_model(own),
+            *_without_evidence(own),
         ]
         findings += [f"{model}: {finding}" for finding in dict.fromkeys(found)]
     if any(trial.skipped == CUT_OFF for trial in trials):
         findings.append(
-            "max_queries ran out before every method had its turn, so robustness is overstated."
+            "max_queries ran out before every method had its turn. No image counts as robust "
+            "under a threat that missed one."
         )
     return findings
 
@@ -49,8 +51,8 @@ def _masked_gradients(cases: list[WorstCase]) -> Iterator[str]:
     if beaten:
         yield (
             f"black-box beats white-box. Queries alone fooled images that gradients did not "
-            f"({', '.join(beaten)}). That points to masked gradients: the white-box figures "
-            "overstate robustness."
+            f"({', '.join(beaten)}). That points to masked gradients: go by the worst case, "
+            "not by the white-box figures."
         )
     if zero:
         yield "its gradients are zero on some images, so gradient attacks say nothing about them."
@@ -58,7 +60,12 @@ def _masked_gradients(cases: list[WorstCase]) -> Iterator[str]:
 
 def _one_step_wins(cases: list[WorstCase]) -> Iterator[str]:
     for case in cases:
-        success = {type(t.entry.method): t.result.success for t in case.trials if t.result}
+        success: dict[type, Tensor] = {}
+        for result in case.results:
+            # A method that was cut short has not shown what it can do.
+            if not result.has_detail(Detail.CUT_SHORT).any():
+                kind = type(result.method)
+                success[kind] = result.success | success.get(kind, result.success)
         if FGSM in success and PGD in success and _clearly_more(success[FGSM], success[PGD], case):
             yield (
                 f"one step (FGSM) beats many (PGD) under {case.first.entry.method.threat}, so "
@@ -83,8 +90,26 @@ def _bound_does_not_help(cases: list[WorstCase]) -> Iterator[str]:
                 )
 
 
-def _notes(cases: list[WorstCase]) -> Iterator[str]:
+def _without_evidence(cases: list[WorstCase]) -> Iterator[str]:
+    for case in cases:
+        places = [at for at, status in enumerate(case.statuses()) if status == Status.INCONCLUSIVE]
+        if places and not case.cut_off:
+            reasons = dict.fromkeys(
+                result.detail[at]
+                for result in case.results
+                for at in places
+                if result.status[at] == Status.INCONCLUSIVE
+            )
+            yield (
+                f"under {case.first.entry.method.threat}, {len(places):,} image(s) are "
+                f"inconclusive and do not count as robust: {'; '.join(reasons)}."
+            )
+
+
+def _about_the_model(cases: list[WorstCase]) -> Iterator[str]:
     for result in (result for case in cases for result in case.results):
+        if result.fault:
+            yield result.fault
         if any("answers to the same image vary" in note for note in result.notes):
             yield "its answers to the same image vary, so a success needed a majority of repeats."
         if any("near chance" in note for note in result.notes):

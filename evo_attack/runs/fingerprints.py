@@ -1,6 +1,11 @@
 """What tells whether a run to be resumed still has the same model and images."""
 
+import sys
 import zlib
+from contextlib import suppress
+from functools import partial
+from numbers import Real
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -10,6 +15,9 @@ from evo_attack.data.source import ImageSource
 from evo_attack.models.backend import Backend
 from evo_attack.models.model import Model
 from evo_attack.randomness import private_global_generators
+
+_CODE = "code checksum under Python {}.{}".format(*sys.version_info)
+"""Another Python compiles the same code otherwise, and so compares nothing."""
 
 
 def checksum(tensor: Tensor | None, start: int = 0) -> int:
@@ -27,7 +35,7 @@ def images_identity(source: ImageSource) -> dict[str, Any]:
             "shape": source.shape,
             "names checksum": zlib.crc32(ascii(list(source.names)).encode()),
             "labels checksum": checksum(source.labels),
-            "pixels checksum": source.checksum(),
+            **source.checksums(),
         }
 
 
@@ -50,5 +58,47 @@ def network_checksum(model: Model) -> int | str:
     return total
 
 
-def name_of(function: object) -> str | None:
-    return None if function is None else getattr(function, "__name__", type(function).__name__)
+def has_known_weights(model: Model) -> bool:
+    """Whether `network_checksum` covers what the model has learned."""
+    return not model.remote and bool(network_checksum(model))
+
+
+def code_identity(model: Model) -> dict[str, int]:
+    """Of the user's function or `forward`. Probes miss an edit that leaves their answers alone."""
+    return {_CODE: _code_checksum(getattr(model.network, "forward", model.network), set(), False)}
+
+
+def customise_identity(function: object) -> dict[str, Any]:
+    name = None if function is None else getattr(function, "__name__", type(function).__name__)
+    return {"customise": name, f"customise {_CODE}": _code_checksum(function, set(), True)}
+
+
+def _code_checksum(function: object, seen: set[CodeType], with_values: bool) -> int:
+    """Of a function and of the user's others that it names. Layout and comments do not count."""
+    parts: list[object] = []
+    if isinstance(function, partial):
+        parts, function = [*function.args, *function.keywords.values()], function.func
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, FunctionType) or function.__code__ in seen:
+        return 0
+    # A library's code changes with its upgrades, which are no reason to refuse a folder.
+    if "-packages" in function.__code__.co_filename:
+        return 0
+    seen.add(function.__code__)
+    codes, text = [function.__code__], []
+    for code in codes:
+        codes += [value for value in code.co_consts if isinstance(value, CodeType)]
+        constants = [
+            value for value in code.co_consts if not isinstance(value, CodeType | frozenset)
+        ]
+        text.append(repr((code.co_code, code.co_names, constants)))
+        named = (function.__globals__.get(name) for name in code.co_names)
+        parts += [value for value in named if callable(value)]
+    parts += function.__defaults__ or ()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            parts.append(cell.cell_contents)
+    text += [repr(part) for part in parts if with_values and isinstance(part, Real | str)]
+    own = (part for part in parts if getattr(part, "__module__", None) == function.__module__)
+    text += [str(_code_checksum(part, seen, with_values)) for part in own]
+    return zlib.crc32("".join(text).encode(errors="replace"))

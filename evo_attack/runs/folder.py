@@ -1,11 +1,14 @@
 """The run folder: claimed before any query, and filled as units finish."""
 
 import csv
+import io
 import json
+import os
 import platform
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -16,23 +19,31 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from evo_attack.errors import InputError, listed
+from evo_attack.runs.migration import FORMAT, upgraded
 
-FORMAT = 1
 CHECKPOINTS = "checkpoint"
 WITNESS = "witness"
 _LOCK = ".lock"
 RESUME_ADVICE = "To go on from here, run the same command with --out"
-_HARMLESS = {_LOCK, "run.json.partial", ".DS_Store", "Thumbs.db"}
+_HARMLESS = {_LOCK, "run.partial", ".DS_Store", "Thumbs.db"}
 _LIBRARIES = ("evo-attack", "torch", "torchvision", "deap", "numpy", "pillow")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
+class AnotherRun(InputError):
+    """A folder whose results do not belong to this model, these images or these settings."""
+
+
 class RunFolder:
-    """A folder with a `run.json`, a `results.csv` and pictures."""
+    """A folder with a `run.json`, a `results.csv` and pictures.
+
+    Attributes:
+        finished: Whether its run had finished before this one began. Then it is only read back.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.begun = False
+        self.begun = self.finished = False
 
     def record(self) -> dict[str, Any]:
         try:
@@ -42,6 +53,8 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder: it has no run.json.") from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.path} is not a run folder: {error}") from error
+        if written_as == 1:
+            return upgraded(record)
         if written_as != FORMAT:
             raise InputError(
                 f"{self.path} has format {written_as}, and this release reads {FORMAT}. Upgrade it."
@@ -67,44 +80,71 @@ class RunFolder:
         path.parent.mkdir(exist_ok=True)
         return path
 
-    def append_rows(self, rows: Iterable[Mapping[str, object]], name: str = "results.csv") -> None:
-        # The byte order mark makes spreadsheets read the names as UTF-8.
-        with self.file(name).open("a", encoding="utf-8-sig", errors="replace", newline="") as file:
-            writer, is_new = csv.writer(file), file.tell() == 0
-            for row in rows:
-                if is_new:
-                    writer.writerow(row.keys())
-                    is_new = False
-                writer.writerow(map(_never_a_formula, row.values()))
+    def append_rows(self, rows: Sequence[Mapping[str, object]]) -> None:
+        """Under the columns that the table has, which may be those of an older format."""
+        with self.file("results.csv").open("ab+") as file:
+            file.seek(0)
+            columns = next(csv.reader([file.readline().decode("utf-8-sig")]))
+            file.write(table_bytes(rows, columns))
 
     def write_rows(self, rows: Iterable[Mapping[str, object]], name: str = "results.csv") -> None:
-        self.file(name).unlink(missing_ok=True)
-        self.append_rows(rows, name)
+        replace_file(self.file(name), table_bytes(list(rows)))
+
+    def checksums(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: zlib.crc32((self.path / name).read_bytes()) for name in names}
+
+    def require_unchanged(self, checksums: Mapping[str, int]) -> None:
+        now = self.checksums(name for name in checksums if self.file(name).is_file())
+        if harmed := [name for name in checksums if now.get(name) != checksums[name]]:
+            raise InputError(
+                f"In {self.path}, files are missing or have changed since the run saved them: "
+                f"{listed(harmed)}. The folder is left alone."
+            )
+
+    def lost_checkpoint(self) -> InputError:
+        return InputError(
+            f"{self.path} has lost files of its {CHECKPOINTS}/ folder, without which the run "
+            "cannot be read back or resumed. Its results are left alone: `evo-attack report` "
+            "opens a finished run. To run again, choose a new folder."
+        )
 
     def begin(self, **identity: dict[str, Any]) -> None:
-        """Record what decides the run's result, or check that a resumed run still has it."""
-        identity = json.loads(_as_json(identity))
-        earlier = self.record().get("identity", identity)
+        """Record what decides the run's result, or check that a resumed run still has it.
+
+        The part called `code` binds only a finished run: a model that failed may have been mended.
+        """
+        identity, record = json.loads(_as_json(identity)), self.record()
+        self.finished = "summary" in record or record["state"] == "finished"
         differences = [
-            f"{part} {key} was {was.get(key)!r} and is now {identity.get(part, {}).get(key)!r}"
-            for part, was in earlier.items()
-            for key in was | identity.get(part, {})
-            if was.get(key) != identity.get(part, {}).get(key)
+            "the model has changed, in its code"
+            if part == "code"
+            else f"{part} {key} was {was[key]!r} and is now {now[key]!r}"
+            for part, was in record.get("identity", {}).items()
+            if (now := identity.get(part)) and (self.finished or part != "code")
+            for key in was
+            if key in now and was[key] != now[key]
         ]
         if differences:
-            raise InputError(
+            raise AnotherRun(
                 f"{self.path} holds another run, and is never overwritten: {listed(differences)}."
             )
-        self.update(identity=identity, state="running")
-        self.begun = True
+        if not self.finished:
+            self.update(identity=identity, state="running")
+            self.begun = True
+
+    def read_back_notes(self) -> list[str]:
+        if not self.finished:
+            return []
+        return [
+            f"Nothing was run again: this result was read back from {self.path.name}, begun on "
+            f"{self.record()['started'][:10]} with the same model, images and settings."
+        ]
 
     def update(self, **changes: Any) -> None:
         self._write_record(self.record() | changes)
 
     def _write_record(self, record: dict[str, Any]) -> None:
-        draft = self.path / "run.json.partial"
-        draft.write_text(_as_json(record), encoding="utf-8")
-        draft.replace(self.path / "run.json")
+        replace_file(self.path / "run.json", _as_json(record).encode())
 
     def _contents(self) -> set[str]:
         return {entry.name for entry in self.path.iterdir()} - _HARMLESS
@@ -131,12 +171,14 @@ def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]
                 with suppress(OSError):
                     saved = {path.stem for path in folder.file(CHECKPOINTS).glob("*.safetensors")}
                     if isinstance(error, InputError) and not resumed:
-                        saved.discard(WITNESS)  # put right, it will be another run
+                        # Put right, it will be another run.
+                        saved = {name for name in saved if not name.startswith(WITNESS)}
                     if folder._contents() <= {"run.json", CHECKPOINTS} and not saved:
                         shutil.rmtree(folder.file(CHECKPOINTS), ignore_errors=True)
                         (folder.path / "run.json").unlink()
                     elif folder.begun:
-                        error.add_note(f"{RESUME_ADVICE} {folder.path}")
+                        if not isinstance(error, AnotherRun):
+                            error.add_note(f"{RESUME_ADVICE} {folder.path}")
                         folder.update(state="interrupted")
                 raise
             folder.update(state="finished")
@@ -148,6 +190,31 @@ def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]
         if not existed:
             with suppress(OSError):
                 folder.path.rmdir()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Whatever happens, the file is either the old one or the new one."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_suffix(".partial")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def table_bytes(rows: Sequence[Mapping[str, object]], continuing: Sequence[str] = ()) -> bytes:
+    """A whole table, or more rows for one whose columns are `continuing`."""
+    text, columns = io.StringIO(), continuing or list(rows[0])
+    writer = csv.writer(text)
+    if not continuing:
+        text.write("\N{BYTE ORDER MARK}")  # which makes spreadsheets read the names as UTF-8
+        writer.writerow(columns)
+    writer.writerows([_never_a_formula(row[column]) for column in columns] for row in rows)
+    return text.getvalue().encode(errors="replace")
 
 
 def file_stem(name: str) -> str:

@@ -1,5 +1,6 @@
 """Whole fooling runs, one per seed, and their part of the run folder."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
@@ -13,13 +14,15 @@ from evo_attack.classes import require_known
 from evo_attack.data.labels import to_indices
 from evo_attack.data.pictures import save_pngs
 from evo_attack.errors import InputError
+from evo_attack.fooling.curator import check_room
 from evo_attack.fooling.map_elites import MOST_CHILDREN
 from evo_attack.fooling_results import Fooled
 from evo_attack.models.model import Model
 from evo_attack.recorder import Recorder
+from evo_attack.results import NONE
 from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.executors import Executor, Job, open_executor, recorder_for
-from evo_attack.runs.fingerprints import model_identity, name_of
+from evo_attack.runs.fingerprints import code_identity, customise_identity, model_identity
 from evo_attack.runs.folder import RunFolder, file_stem
 from evo_attack.runs.fooling_job import FoolingTask, fool_once
 from evo_attack.runs.progress import OnProgress, Progress, announce
@@ -45,6 +48,7 @@ def run_fooling(
 ) -> list[Fooled]:
     """One run for each seed in `folders`. They share `max_queries` equally."""
     limits, results = task.limits, list[Fooled]()
+    check_room(len(model.class_names if task.classes is None else task.classes), task.shape)
     if model.remote:
         # At worst, every child is confirmed too.
         per_generation = 2 * (task.encoding.children or MOST_CHILDREN)
@@ -84,17 +88,23 @@ def _start(
             "seed": task.seed,
             "classes": classes,
             "device": executor.device.type,
-            "customise": name_of(task.customise),
+            **customise_identity(task.customise),
         }
         folder.begin(
             model=model_identity(model),
             encoding=task.encoding.describe(),
             settings=asdict(task.limits) | decisive,
+            code=code_identity(model),
         )
-    recorder, saved = recorder_for(folder, "run"), Checkpoint(folder).load()
+    saved = Checkpoint(folder).load()
+    if folder and folder.finished:
+        if saved is None:
+            raise folder.lost_checkpoint()
+        folder.require_unchanged(folder.record().get("files", {}))
+    recorder = recorder_for(folder, "run")
     sent = max(recorder.sent, saved[1]["tally"]["sent"] if saved else 0)
     most = task.limits.max_queries
-    checks = check_same_model(executor, folder, most and most - sent)
+    checks = check_same_model(executor, model, folder, most and most - sent)
     limits = replace(task.limits, max_queries=most and most - checks.sent)
     task = replace(task, limits=limits, saved=saved)
     wait = executor.start(Job(fool_once, task, recorder, partial(report, recorder), folder))
@@ -102,11 +112,17 @@ def _start(
     def finish() -> Fooled:
         fooled, tally, state = wait()
         fooled = replace(fooled, overhead=tally.then(checks).overhead)
-        if folder:
+        if folder and folder.finished:
+            seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()
+            fooled = replace(
+                fooled, folder=folder.path, seconds=seconds, notes=fooled.notes + notes
+            )
+            folder.update(summary=fooled.summary())
+        elif folder:
             Checkpoint(folder).save(*state)
             fooled = replace(fooled, folder=folder.path)
-            _save(fooled, model, folder)
             folder.update(model=model.describe() | tally.about_model())
+            _save(fooled, model, folder)
         recorder.remove()
         return fooled
 
@@ -117,6 +133,7 @@ def _save(fooled: Fooled, model: Model, folder: RunFolder) -> None:
     rows, pictures, success = [], {}, fooled.success
     for cell, index in enumerate(fooled.classes.tolist()):
         name, predicted = model.classes.name(index), int(fooled.predicted[cell])
+        confidence = float(fooled.confidence[cell])
         stem = f"{index:04d}" if name == str(index) else f"{index:04d}-{file_stem(name)}"
         image, genome = f"images/{stem}.png", ""
         pictures[f"{stem}.png"] = fooled.images[cell]
@@ -127,16 +144,18 @@ def _save(fooled: Fooled, model: Model, folder: RunFolder) -> None:
             "class": index,
             "class_name": name,
             "fooled": int(success[cell]),
-            "confidence": f"{float(fooled.confidence[cell]):.8g}",
-            "predicted": predicted,
-            "predicted_name": model.classes.name(predicted),
+            "confidence": "" if math.isnan(confidence) else f"{confidence:.8g}",
+            "predicted": "" if predicted == NONE else predicted,
+            "predicted_name": "" if predicted == NONE else model.classes.name(predicted),
             "image": image,
             "genome": genome,
         })  # fmt: skip
     save_pngs(folder.file("images"), pictures)
     folder.write_rows(rows)
     folder.write_rows(fooled.history, "history.csv")
+    files = [str(row[column]) for row in rows for column in ("image", "genome") if row[column]]
     folder.update(
+        files=folder.checksums([*files, "results.csv"]),
         encoding=fooled.encoding.describe(),
         settings=fooled.settings,
         summary=fooled.summary(),

@@ -1,5 +1,6 @@
 """One fooling run as a job, with snapshots from which it can go on."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -21,12 +22,14 @@ from evo_attack.image_format import Shape
 from evo_attack.methods.encodings import Direct, Encoding
 from evo_attack.oracle import UNLIMITED, Oracle
 from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.results import NONE
 from evo_attack.runs.checkpoints import Checkpoint, State, prefixed, under
 from evo_attack.runs.executors import Bench
 from evo_attack.runs.journal import Journal
 from evo_attack.settings import EngineSettings, FoolingLimits
 from evo_attack.tally import Tally
 
+LEAST_JOURNAL_ROOM = 2**24
 _STATISTICS = ("generation", "queries", "median", "least", "most")
 
 
@@ -65,7 +68,10 @@ def fool_once(bench: Bench, task: FoolingTask) -> tuple[Fooled, Tally, State]:
         _restore(task.saved, curator, generator, history)
 
     def after_generation(_: Curator) -> None:
-        if journal and checkpoint.due and not journal.pending:
+        # Every class's score counts here, so snapshots are what keeps the journal small.
+        room = max(LEAST_JOURNAL_ROOM, 2 * len(curator.classes) * math.prod(task.shape))
+        if journal and (checkpoint.due or journal.bytes_recorded > room) and not journal.pending:
+            journal.save_latest_as_probes()
             checkpoint.save(*_snapshot(curator, generator, history))
             journal.forget(oracle.answered)
         if bench.report:
@@ -80,6 +86,8 @@ def fool_once(bench: Bench, task: FoolingTask) -> tuple[Fooled, Tally, State]:
             evolve(toolbox, curator, after_generation, history)
     except QueriesExhausted:
         curator.cut_off, curator.running = True, False
+    if journal:
+        journal.save_latest_as_probes()
     if not history:
         raise InputError("max_queries ran out before the first generation was answered.")
     if curator.archive.fitness.isinf().all():
@@ -91,8 +99,8 @@ def fool_once(bench: Bench, task: FoolingTask) -> tuple[Fooled, Tally, State]:
     fooled = Fooled(
         classes=curator.classes.cpu(),
         images=images,
-        confidence=curator.archive.fitness.exp().float().cpu(),
-        predicted=curator.predicted.cpu(),
+        confidence=curator.confidence.float().cpu(),
+        predicted=curator.predicted.where(curator.is_confirmed, NONE).cpu(),
         queries=oracle.answered,
         overhead=tally.overhead,
         history=history,
@@ -134,7 +142,10 @@ def _restore(saved: State, curator: Curator, generator: Generator, history: Logb
 def _notes(curator: Curator) -> list[str]:
     notes = {
         "Some images got NaN or infinite scores, and were discarded.": curator.saw_invalid,
-        "max_queries ran out before the images were confirmed.": curator.cut_off,
+        "max_queries ran out before some images were confirmed as fooling.": curator.cut_off,
+        "The model gives only labels, so there is no confidence to reach or to report.": (
+            not curator.oracle.graded
+        ),
         "The scores never moved, so the search was blind. The model may be constant, or its "
         "answers rounded or reduced to a label.": not curator.moved,
         "The model's answers to the same image vary, as if at random. Each confidence is what "

@@ -4,16 +4,20 @@ A seed fixes every search, so replaying its answers brings it back to where it w
 it keeps. That holds for a user's own operators too.
 """
 
+import warnings
+import zlib
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from evo_attack.errors import EvoAttackWarning
 from evo_attack.recorder import Recorder
-from evo_attack.runs.checkpoints import Checkpoint
+from evo_attack.runs.checkpoints import Checkpoint, Damaged
 from evo_attack.runs.folder import CHECKPOINTS, WITNESS, RunFolder
+from evo_attack.runs.probes import LATEST, Probes, save_probes
 
-MOST_BYTES_UNSAVED = 2**28
+MOST_BYTES_UNSAVED = 2**26
 MOST_FRESH = 32
 """Then they are joined: each small tensor keeps a freed batch's memory from being used again."""
 Part = tuple[Tensor, Tensor]
@@ -29,12 +33,11 @@ class Journal(Recorder):
 
     def __init__(self, folder: RunFolder, key: str, answers: bool) -> None:
         self.folder, self.key, self.keeps_answers = folder, key, answers
-        self._counter = folder.new_file(f"{CHECKPOINTS}/{key}-sent")
-        self.sent = (
-            int.from_bytes(self._counter.read_bytes(), "little") if self._counter.exists() else 0
-        )
+        self._counter = counter_of(folder, key)
+        self._counter.parent.mkdir(exist_ok=True)
         self._counter.touch()
-        self._witnessed = False
+        self.sent = _read_count(self._counter)
+        self._latest: Part | None = None
         self._drop_unsaved()
         self.start_at(0)
 
@@ -42,14 +45,20 @@ class Journal(Recorder):
         """Replay from the answer after the first `place`, which a snapshot already covers."""
         self._place, self._next = place, self._segment(place)
         self._loaded: dict[str, Tensor] | None = None
-        self.pending = 0
-        while saved := self._segment(place + self.pending).load():
-            self.pending += len(saved[0]["sums"])
+        self.pending = self.bytes_recorded = 0
+        try:
+            while saved := self._segment(place + self.pending).load():
+                self.pending += len(saved[0]["sums"])
+        except Damaged as error:
+            message = f"{error}. The answers from there on will be asked for again."
+            warnings.warn(message, EvoAttackWarning, stacklevel=1)
+            self._remove_segments(start=place + self.pending)
+        self.sent = max(self.sent, place + self.pending)
 
     def count(self, sent: int) -> None:
         self.sent = sent
         with self._counter.open("r+b") as file:
-            file.write(sent.to_bytes(8, "little"))
+            file.write((count := sent.to_bytes(8, "little")) + _check_bytes(count))
 
     def replay(self, images: Tensor) -> Tensor | None:
         if not self.pending:
@@ -68,22 +77,28 @@ class Journal(Recorder):
         self._next = self._segment(self._place)
         return outputs
 
-    def record(self, images: Tensor, outputs: Tensor) -> None:
-        if not self._witnessed:
-            self._witnessed = True
-            witness = Checkpoint(self.folder, WITNESS)
-            if witness.load() is None:
-                witness.save({"image": images[:1], "outputs": outputs[:1]}, {})
+    def record(self, images: Tensor, outputs: Tensor, kept: Tensor) -> None:
+        if self._latest is None and Checkpoint(self.folder, WITNESS).load() is None:
+            save_probes(self.folder, WITNESS, Probes.of(images[:1], outputs[:1]))
+        self._latest = images, outputs
         if not self.keeps_answers:
             return
-        self._fresh.append((_sums(images), outputs))
-        self._unsaved_bytes += outputs.nbytes
+        if any(part[1].shape[1] != kept.shape[1] for part in self._unsaved[:1] + self._fresh[:1]):
+            self.flush()  # a segment holds either whole answers or condensed ones
+        self._fresh.append((_sums(images), kept))
+        self._unsaved_bytes += kept.nbytes
+        self.bytes_recorded += kept.nbytes
         if len(self._fresh) == MOST_FRESH:
             self._unsaved, self._fresh = [*self._unsaved, _joined(self._fresh)], []
         if self._next.due or self._unsaved_bytes > MOST_BYTES_UNSAVED:
             self.flush()
 
+    def save_latest_as_probes(self) -> None:
+        if self._latest:
+            save_probes(self.folder, LATEST, Probes.of(*(part[-2:] for part in self._latest)))
+
     def flush(self) -> None:
+        self.save_latest_as_probes()
         if parts := self._unsaved + self._fresh:
             sums, outputs = _joined(parts)
             self._next.save({"sums": sums, "outputs": outputs}, {})
@@ -102,7 +117,7 @@ class Journal(Recorder):
         self._counter.unlink()
 
     def segments(self) -> list[Path]:
-        return list(self._counter.parent.glob(f"{self.key}-answers-*"))
+        return list(self._counter.parent.glob(f"{self.key}-answers-*.safetensors"))
 
     def _drop_unsaved(self) -> None:
         self._unsaved, self._fresh, self._unsaved_bytes = [], [], 0
@@ -110,9 +125,30 @@ class Journal(Recorder):
     def _segment(self, place: int) -> Checkpoint:
         return Checkpoint(self.folder, f"{self.key}-answers-{place}")
 
-    def _remove_segments(self) -> None:
+    def _remove_segments(self, start: int = 0) -> None:
         for path in self.segments():
-            path.unlink()
+            if int(path.stem.rpartition("-")[2]) >= start:
+                path.unlink()
+
+
+def counter_of(folder: RunFolder, key: str) -> Path:
+    """It exists from a job's start until its result has been saved."""
+    return folder.file(f"{CHECKPOINTS}/{key}-sent")
+
+
+def sent_by_unfinished_jobs(folder: RunFolder) -> int:
+    return sum(map(_read_count, folder.file(CHECKPOINTS).glob("*-sent")))
+
+
+def _read_count(counter: Path) -> int:
+    content = counter.read_bytes()
+    if len(content) > 8 and content[8:] != _check_bytes(content[:8]):  # format 1 had none
+        raise Damaged(f"The count of queries in {counter} is damaged.")
+    return int.from_bytes(content[:8], "little")
+
+
+def _check_bytes(count: bytes) -> bytes:
+    return zlib.crc32(count).to_bytes(4, "little")
 
 
 def _joined(parts: list[Part]) -> Part:

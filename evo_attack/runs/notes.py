@@ -2,13 +2,16 @@
 
 from collections import Counter
 
+from torch import Tensor
+
+from evo_attack.classes import Classes
 from evo_attack.evolve.repeats import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO_FOOL
-from evo_attack.results import Rows
-from evo_attack.runs.unit import Detail
+from evo_attack.results import NONE, Detail, Rows
 from evo_attack.tally import Tally
 
-_FEWEST_TO_JUDGE_ACCURACY = 8
+_FEWEST_TO_JUDGE = 8
 _NO_EVIDENCE = "They count as errors, never as robust."
+_INCONCLUSIVE = "They are inconclusive, never robust."
 _BY_DETAIL = {
     Detail.CUT_OFF: f"max_queries ran out before {{count}} finished. {_NO_EVIDENCE}",
     Detail.INVALID: f"The model gave NaN or infinite scores in {{count}}. {_NO_EVIDENCE}",
@@ -17,17 +20,65 @@ _BY_DETAIL = {
         "In {count} the gradients were zero, so the attack learned nothing: the model may round "
         f"its input. {_NO_EVIDENCE} Use a query-only method."
     ),
-    Detail.IS_TARGET: "Left out of the success rate: {count} whose label is the target.",
-    Detail.EXHAUSTED: "In {count} every candidate was tried, so a larger budget would not help.",
     Detail.FLAT: (
-        "In {count} the scores never moved, so the search was blind. The model may be constant, "
-        "or its answers rounded or reduced to a label."
+        f"In {{count}} the scores never moved, so the search was blind. {_INCONCLUSIVE} The model "
+        "may be constant, or its answers rounded, reduced to a label or drowned in noise."
     ),
+    Detail.BLIND: (
+        f"In {{count}} too few answers showed a change to steer by. {_INCONCLUSIVE} The model's "
+        "answers may be rounded or noisy, or the budget too small."
+    ),
+    Detail.NOT_BEGUN: (
+        f"In {{count}} the budget ended before any answer could be put to use. {_INCONCLUSIVE} "
+        "Raise the budget."
+    ),
+    Detail.CUT_SHORT: (
+        f"In {{count}} the method stopped short of its end. {_INCONCLUSIVE} Raise the budget, "
+        "or try another method."
+    ),
+    Detail.RANDOM: (
+        f"Random search failed in {{count}}, which says little about the model. {_INCONCLUSIVE}"
+    ),
+    Detail.NO_HEADWAY: (
+        f"In {{count}} no candidate came nearer than the original. {_INCONCLUSIVE} The model's "
+        "answers or gradients may mislead this method."
+    ),
+    Detail.UNCONFIRMED: (
+        f"In {{count}} a candidate fooled the model, but not when asked again. {_INCONCLUSIVE}"
+    ),
+    Detail.IS_TARGET: "Left out of all rates but clean accuracy: {count} whose label is the target.",
+    Detail.EXHAUSTED: "In {count} every candidate was tried, so a larger budget would not help.",
 }
 
 
+def one_class(predicted: Tensor, labels: Tensor | None, classes: Classes) -> str | None:
+    """The fault of a model that gives every image one class, unless the labels say that too."""
+    answered = predicted != NONE
+    given = predicted[answered].unique()
+    if answered.sum() < _FEWEST_TO_JUDGE or len(given) > 1:
+        return None
+    if labels is not None and (labels[answered] == given).all():
+        return None
+    name = classes.name(int(given))
+    return (
+        f"The model gives all {int(answered.sum()):,} images one class, {name}, so no verdict on "
+        "it can stand. Check its input range and preprocessing."
+        + (f" If they are all of that class, say so (--labels {name})." if labels is None else "")
+    )
+
+
+def classes_left_out(rows: Rows, classes_given: int | None) -> list[str]:
+    taken = len(rows.labels.unique())
+    if classes_given is None or taken >= classes_given:
+        return []
+    return [
+        f"The images taken are of only {taken:,} of the set's {classes_given:,} classes, so the "
+        "verdict says nothing about the others."
+    ]
+
+
 def near_chance(correct: int, answered: int, classes: int) -> str | None:
-    if answered < _FEWEST_TO_JUDGE_ACCURACY or correct / answered > 1 / classes + 0.1:
+    if answered < _FEWEST_TO_JUDGE or correct / answered > 1 / classes + 0.1:
         return None
     return (
         f"The model is right on only {correct} of the first {answered} images, which is near "
@@ -45,9 +96,9 @@ def closing_notes(rows: Rows, tally: Tally, outputs_declared: bool) -> list[str]
     ]
     if tally.varies:
         notes.append(
-            f"The model's answers to the same image vary, as if at random. An image counted as "
-            f"correct if {REPEATS_TO_BE_RIGHT} of {REPEATS} repeats were right, and as fooled if "
-            f"{REPEATS_TO_FOOL} of {REPEATS} were fooled."
+            f"The model's answers to the same image vary, at random or with the batch. An image "
+            f"counted as correct if {REPEATS_TO_BE_RIGHT} of {REPEATS} repeats were right, and as "
+            f"fooled if {REPEATS_TO_FOOL} of {REPEATS} were fooled, each sent alone."
         )
     if tally.columns == 1 and tally.outputs == "probabilities" and not outputs_declared:
         notes.append(

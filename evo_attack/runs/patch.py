@@ -13,7 +13,7 @@ from evo_attack.goals import Goal
 from evo_attack.methods import UniversalPatch
 from evo_attack.oracle import UNLIMITED, Oracle
 from evo_attack.randomness import derived_seed, private_global_generators
-from evo_attack.results import TrainedPatch
+from evo_attack.results import Rows, TrainedPatch
 from evo_attack.runs.attack import AttackRun
 from evo_attack.runs.checkpoints import Checkpoint
 from evo_attack.runs.executors import Executor, InProcess, recorder_for
@@ -26,18 +26,15 @@ from evo_attack.whitebox.universal_patch import PatchTrial, pasted_at, train_pat
 
 MOST_TRAINING_IMAGES = 2048
 MOST_CURVE_IMAGES = 128
-CURVE_AREAS = (0.1, 0.2, 0.35, 0.5, 0.75, 1.0, 1.5)
-"""As multiples of the method's area."""
+CURVE_AREAS = (0.1, 0.2, 0.35, 0.5, 0.75, 1.5)
+"""As multiples of the method's area, whose own point is the run's result."""
 
 
 class PatchRun(AttackRun):
     method: UniversalPatch
 
-    def prepare(self, executor: Executor, folder: RunFolder | None) -> StartSearch:
-        if not isinstance(executor, InProcess):
-            raise InputError(
-                "A universal patch is trained in one process: leave out workers and scheduler."
-            )
+    def choose_images(self) -> None:
+        """Every second one. The others are for training."""
         everything, target = self.source, self.targets.describe()
         if len(everything) < 2:
             raise InputError(
@@ -46,34 +43,48 @@ class PatchRun(AttackRun):
         if not isinstance(target, int | None):
             raise InputError("A universal patch has one target class for all images, or none.")
         self.source = Subset(everything, range(1, len(everything), 2))
-        self.targets = Targets.given(target, len(self.source), self.model.classes)
-        seen = Subset(everything, range(0, len(everything), 2)[:MOST_TRAINING_IMAGES])
-        super().prepare(executor, folder)
+        self.targets = Targets.given(target, self.source, self.model.classes)
+        self._seen, self._target = Subset(everything, range(0, len(everything), 2)), target
+
+    def prepare(self, executor: Executor, folder: RunFolder | None) -> StartSearch:
+        if not isinstance(executor, InProcess):
+            raise InputError(
+                "A universal patch is trained in one process: leave out workers and scheduler."
+            )
         checkpoint = Checkpoint(folder, "patch")
         state, values = checkpoint.load() or ({}, {"tally": {}})
         if "curve" not in values:
+            if folder and self.store.units:
+                raise folder.lost_checkpoint()
             oracle = Oracle(
                 executor.session,
                 self.source.shape,
                 self.engine,
-                max_queries=self.settings.max_queries,
+                max_queries=self._unpromised(),
                 recorder=recorder_for(folder, "patch", answers=False),
                 earlier=Tally(**values["tally"]),
             )
             try:
-                state, curve = self._train(oracle, seen, target, state, checkpoint)
+                state, curve, steep = self._train(
+                    oracle, self._seen, self._target, state, checkpoint
+                )
             except QueriesExhausted:
                 raise InputError(
                     f"max_queries ran out after {oracle.sent:,} queries, before the patch was "
                     "trained and measured. Allow more, or fewer steps."
                 ) from None
-            values = {"tally": asdict(oracle.tally()), "curve": curve}
+            values = {"tally": asdict(oracle.tally()), "curve": curve, "steep": steep}
             checkpoint.save(state, values)
-        patch, self.store.tally = state["patch"].to(executor.device), Tally(**values["tally"])
-        self.patch = TrainedPatch(
-            _with_transparency(patch), [tuple(point) for point in values["curve"]]
-        )
-        return partial(PatchTrial, patch)
+        patch = state["patch"].to(executor.device)
+        self.store.tally = Tally(**values["tally"]).then(self.store.tally)
+        self._image, self._other_areas = _with_transparency(patch), values["curve"]
+        return partial(PatchTrial, patch, values.get("steep", True))
+
+    def trained_patch(self, rows: Rows) -> TrainedPatch:
+        points = {area: (fooled, attacked) for area, fooled, attacked in self._other_areas}
+        points[round(self.method.area, 6)] = int(rows.success.sum()), int(rows.attacked.sum())
+        curve = [(area, *counts) for area, counts in sorted(points.items()) if counts[1]]
+        return TrainedPatch(self._image, curve)
 
     def _train(
         self,
@@ -82,7 +93,7 @@ class PatchRun(AttackRun):
         target: int | None,
         state: dict[str, Tensor],
         checkpoint: Checkpoint,
-    ) -> tuple[dict[str, Tensor], list[tuple[float, int, int]]]:
+    ) -> tuple[dict[str, Tensor], list[tuple[float, int, int]], bool]:
         def on_step(step: int) -> None:
             oracle.write_off("training the patch")
             if checkpoint.due:
@@ -94,12 +105,12 @@ class PatchRun(AttackRun):
         generator = torch.Generator(oracle.device).manual_seed(seed)
         oracle.open(1, UNLIMITED)
         with private_global_generators(seed):
-            images, goal, _ = _with_goals(oracle, seen, len(seen), target)
+            images, goal, _ = _with_goals(oracle, seen, MOST_TRAINING_IMAGES, target)
             patch = train_patch(self.method, oracle, images, goal, generator, state, on_step)
             oracle.write_off("training the patch")
             curve = self._curve(oracle, patch, target, generator)
             oracle.write_off("trying other areas")
-        return {"patch": patch}, curve
+        return {"patch": patch}, curve, bool(state["exp_avg_sq"].any())
 
     def _curve(
         self, oracle: Oracle, patch: Tensor, target: int | None, generator: torch.Generator
@@ -119,13 +130,18 @@ def _with_goals(
     oracle: Oracle, source: ImageSource, most: int, target: int | None
 ) -> tuple[Tensor, Goal, Tensor]:
     """Images on the device, their goals, and which of them there is anything to attack in."""
-    images, labels = source.read(0, min(most, len(source)))
+    images, labels = source.take(source.sample(most))
     images = images.to(oracle.device)
-    predicted = oracle.ask(images).predicted
+    clean = oracle.ask(images)
+    predicted = clean.predicted
     labels = predicted.clamp(min=0) if labels is None else labels.to(oracle.device)
     goal = Goal(labels if target is None else torch.full_like(labels, target), target is not None)
     require_known(labels.maximum(goal.classes), oracle.classes, "The labels or the target")
-    return images, goal, (predicted == labels) & ((goal.classes != labels) | (target is None))
+    return (
+        images,
+        goal.scaled_to(clean),
+        (predicted == labels) & ((goal.classes != labels) | (target is None)),
+    )
 
 
 def _with_transparency(patch: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.oracle import Oracle
 from evo_attack.randomness import private_global_generators
-from evo_attack.results import wilson_interval
+from evo_attack.results import mean_or_none, wilson_interval
 from evo_attack.runs.folder import RunFolder
 from evo_attack.settings import EngineSettings
 
@@ -48,7 +48,7 @@ class Replayed:
             "fooled": fooled,
             "success_rate": fooled / eligible if eligible else None,
             "success_interval": wilson_interval(fooled, eligible),
-            "mean_confidence": float(self.confidence[self.success].mean()) if fooled else None,
+            "mean_confidence": mean_or_none(self.confidence[self.success]),
             "errors": int((self.predicted < 0).sum()),
             "queries": self.queries,
         }
@@ -104,7 +104,8 @@ def _ask(
         images = torch.stack([fitted(picture, oracle.shape, model.format) for picture in pictures])
         answers = oracle.ask(images.to(oracle.device))
         predicted[part], confidence[part] = answers.predicted, answers.confidence
-    return predicted, confidence
+        oracle.graded |= not answers.are_labels
+    return predicted, confidence + (0 if oracle.graded else torch.nan)
 
 
 def _compressed(picture: Image.Image, quality: int | None) -> Image.Image:

@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 
 from evo_attack.classes import Classes
 from evo_attack.data.labels import to_indices
+from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError
 from evo_attack.evolve.operators import integers
 from evo_attack.results import NONE
@@ -21,10 +22,13 @@ class Targets:
     per_image: Tensor | None = None
 
     @classmethod
-    def given(cls, target: Any, images: int, classes: Classes) -> "Targets":
+    def given(cls, target: Any, source: ImageSource, classes: Classes) -> "Targets":
         if target is None or (isinstance(target, str) and target in ("random", "all")):
             return cls(target)
         indices = to_indices(target, classes, "target")
+        images = len(source)
+        if len(indices) == source.total:
+            indices = indices[list(source.places)]
         if len(indices) not in (1, images):
             raise InputError(f"There are {images} images, but {len(indices)} targets.")
         return cls(per_image=indices.expand(images))
@@ -41,6 +45,12 @@ class Targets:
             return self.rule
         one_class = len(self.per_image.unique()) == 1
         return int(self.per_image[0]) if one_class else self.per_image.tolist()
+
+    def known(self, start: int, rows: Tensor) -> Tensor | None:
+        """The class whose clean score each image's search needs; None if it may be any."""
+        if self.per_image is not None:
+            return self.per_image[start : start + int(rows[-1]) + 1].to(rows.device)[rows]
+        return None if self.rule else torch.zeros_like(rows)
 
     def searches(
         self, start: int, labels: Tensor, classes: int, generator: Generator

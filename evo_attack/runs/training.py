@@ -22,13 +22,14 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import Session, choose_device
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.runs.checkpoints import Checkpoint, prefixed, under
-from evo_attack.runs.fingerprints import images_identity, model_identity
+from evo_attack.runs.fingerprints import code_identity, images_identity, model_identity
 from evo_attack.runs.folder import RunFolder
 from evo_attack.runs.progress import OnProgress, Progress
 from evo_attack.runs.trained import Trained
 from evo_attack.whitebox import training
 
 MOST_HELD_OUT = 1000
+WEIGHTS = "weights.safetensors"
 
 
 class TrainingRun:
@@ -49,14 +50,14 @@ class TrainingRun:
             )
         self.source, self.method, self.seed = source, method, seed
         self.device = choose_device(device, network)
-        # A module built in Python may start from other random weights each time.
-        self.identity = model_identity(model) if model.spec else model.describe()
+        self.identity = model_identity(model)
         self.network = copy.deepcopy(network)
         self.model = replace(
             model, network=self.network, format=replace(model.format, shape=source.shape)
         )
         # The copy is ours, so the loan is never given back.
-        self.session = Session(self.model, self.device, Loan(), compile=False)
+        self.session = Session(self.model, self.device, loan := Loan(), compile=False)
+        loan.release()
         self.reading = Reading(model.outputs)
         order = torch.randperm(len(source), generator=self._generator(0, device="cpu"))
         self.held_out, self.training = order[:held_out].sort().values, order[held_out:]
@@ -81,10 +82,13 @@ class TrainingRun:
                 images=images_identity(self.source),
                 method=asdict(method),
                 settings={"seed": self.seed},
+                code=code_identity(self.model),
             )
         if saved := checkpoint.load():
             self._restore(*saved)
         total = method.epochs * self.steps_per_epoch
+        if folder and folder.finished and self.step < total:
+            raise folder.lost_checkpoint()
         while self.step < total:
             epoch, place = divmod(self.step, self.steps_per_epoch)
             order = torch.randperm(
@@ -105,7 +109,10 @@ class TrainingRun:
         return Generator(device or self.device).manual_seed(derived_seed(self.seed, *path))
 
     def _scores(self, images: Tensor) -> Tensor:
-        answers = self.reading.read(self.session.scores(images))
+        outputs = self.session.scores(images)
+        if outputs.shape[1] > 1:  # an untrained network's logits may all start within [0, 1]
+            self.reading.observe(outputs.detach())
+        answers = self.reading.read(outputs)
         return answers.scores.where(answers.valid[:, None], torch.nan)
 
     def _batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,6 +127,8 @@ class TrainingRun:
         with private_global_generators(self.seed):
             images = self.source.take(self.training[: self.method.batch_size].tolist())[0]
             outputs = self.session.scores(images.to(self.device))
+        if outputs.shape[1] > 1 and not outputs.any():  # a last layer that starts at zero
+            self.reading = Reading("logits")
         self.reading.observe(outputs)
         self.classes = max(outputs.shape[1], 2)
         if (
@@ -212,27 +221,23 @@ class TrainingRun:
         self.network.zero_grad()
         set_mode(self.network, False)
         notes = _notes(self.history, self.best_epoch, self.method)
-        if folder:
-            weights = {name: value.contiguous() for name, value in self.best.items()}
-            save_file(weights, folder.file("weights.safetensors"))
-            folder.write_rows(self.history, "history.csv")
-            try:
-                export(self.model, folder.file(MODEL_FILE))
-            except OSError:
-                raise
-            except Exception as error:
-                notes.append(
-                    f"torch.export cannot trace this network ({described(error)[:200]}), so "
-                    "there is no model.pt2. Load weights.safetensors in a file.py:factory."
-                )
+        seconds = time.perf_counter() - began
+        if folder and folder.finished:
+            saved = folder.record()
+            folder.require_unchanged(saved.get("files", {}))
+            seconds = saved["summary"]["seconds"]
+            notes = saved["summary"]["notes"] + folder.read_back_notes()
+        elif folder:
+            notes += self._save_model(folder)
         # Its spec names the weights that it started from, which workers must not load in its place.
         model = replace(self.model, spec=None)
         trained = Trained(
             model, self.method, self.history, self.best_epoch, len(self.held_out), notes,
-            time.perf_counter() - began, folder.path if folder else None,
+            seconds, folder.path if folder else None,
         )  # fmt: skip
-        if folder:
+        if folder and not folder.finished:
             folder.update(
+                files=folder.checksums(n for n in (WEIGHTS, MODEL_FILE) if folder.file(n).exists()),
                 model=self.model.describe(),
                 images=self.source.describe(),
                 settings={"seed": self.seed},
@@ -240,6 +245,21 @@ class TrainingRun:
                 summary=trained.summary(),
             )
         return trained
+
+    def _save_model(self, folder: RunFolder) -> list[str]:
+        """A note, if only the weights could be saved."""
+        save_file({name: v.contiguous() for name, v in self.best.items()}, folder.file(WEIGHTS))
+        folder.write_rows(self.history, "history.csv")
+        try:
+            export(self.model, folder.file(MODEL_FILE))
+        except OSError:
+            raise
+        except Exception as error:
+            return [
+                f"torch.export cannot trace this network ({described(error)[:200]}), so "
+                "there is no model.pt2. Load weights.safetensors in a file.py:factory."
+            ]
+        return []
 
 
 def _notes(history: Logbook, best_epoch: int, method: Training) -> list[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import StrEnum
 
 import torch
 from deap.base import Toolbox
@@ -11,34 +10,22 @@ from deap.tools import Logbook
 from torch import Generator, Tensor
 
 from evo_attack.classes import require_known
+from evo_attack.condensing import FEW_CLASSES
 from evo_attack.errors import ModelError, QueriesExhausted
 from evo_attack.evolve.loop import evolve, release
 from evo_attack.evolve.referee import Referee
 from evo_attack.evolve.repeats import REPEATS_TO_BE_RIGHT, majority
+from evo_attack.evolve.search import Search
 from evo_attack.goals import Goal
 from evo_attack.methods import Method
 from evo_attack.methods.threats import l2_distance
 from evo_attack.oracle import Oracle
-from evo_attack.results import NONE, Rows, Status
+from evo_attack.results import NONE, Detail, Rows, Status
+from evo_attack.runs import verdicts
+from evo_attack.runs.probes import MOST_PROBES, Probes
 from evo_attack.runs.searches import StartSearch
 from evo_attack.runs.targets import Targets
 from evo_attack.settings import AttackSettings, EngineSettings
-
-
-class Detail(StrEnum):
-    """Why a search ended as it did, where its status does not say it all."""
-
-    NOTHING = ""
-    CUT_OFF = "max_queries ran out"
-    FAILED = "the model failed"
-    INVALID = "the model gave NaN or infinite scores"
-    OUT_OF_BOUND = "the search left the threat's bound"
-    IS_TARGET = "its label is the target"
-    UNSTEADY = "wrong in most repeats"
-    EXHAUSTED = "every candidate was tried"
-    NO_GRADIENT = "the gradients were zero"
-    FINISHED = "the method took all its steps"
-    FLAT = "the scores never moved"
 
 
 @dataclass(frozen=True)
@@ -63,6 +50,8 @@ class Finished:
     originals: Tensor
     adversarial: Tensor
     history: Logbook
+    nearest: Probes | None
+    successes: Probes
     failure: ModelError | None = None
 
 
@@ -104,15 +93,16 @@ class Unit:
         oracle, parts = self.oracle, []
         rows = torch.arange(len(self.images), device=oracle.device)[: oracle.left_in_run]
         with suppress(QueriesExhausted):
-            if oracle.columns is None:
-                # One answer tells how many classes there are, which is enough to refuse bad labels.
+            if len(rows) and (oracle.columns is None or oracle.columns > FEW_CLASSES):
+                # One whole answer tells what the numbers are, and is enough to refuse bad labels.
                 parts.append(oracle.outputs(self.images[:1], rows[:1]))
                 rows = rows[1:]
             if oracle.columns is not None:
                 require_known(self.given_labels, oracle.classes, "The labels")
                 require_known(self.plan.targets.per_image, oracle.classes, "The targets")
             if len(rows):
-                parts.append(oracle.outputs(self.images[rows], rows))
+                focus = self.plan.targets.known(self.start, rows)
+                parts.append(oracle.outputs(self.images[rows], rows, focus=focus))
         missing = len(self.images) - sum(map(len, parts))
         shape = (missing, oracle.columns or 2)
         return torch.cat([*parts, torch.full(shape, torch.nan, device=oracle.device)])
@@ -123,7 +113,7 @@ class _Searches:
         self.unit, self.plan, self.oracle = unit, unit.plan, unit.oracle
         self.images, self.targets = images, targets
         self.originals, self.clean = unit.images[images], unit.clean[images]
-        self.follows_gradients = False
+        self.kind: type[Search] = Search  # type: ignore[type-abstract]
         self.unsteady = torch.zeros_like(first_of_image)
         self.oracle.open(len(images), self.plan.settings.budget)
         self.oracle.spent += first_of_image & unit.asked[images]
@@ -131,7 +121,7 @@ class _Searches:
         repeats = (~first_of_image).nonzero()[: self.oracle.left_in_run, 0]
         if len(repeats):
             with suppress(QueriesExhausted):
-                self.oracle.outputs(self.originals[repeats], repeats)
+                self.oracle.outputs(self.originals[repeats], repeats, focus=targets[repeats])
 
     def run(self, generator: Generator, report: Callable[[Referee], None]) -> Finished:
         history = Logbook()
@@ -139,12 +129,14 @@ class _Searches:
             referee = self._referee()
             if referee.running:
                 search = self.plan.start_search(self.plan.method, referee, generator)
-                toolbox, self.follows_gradients = search.toolbox, search.follows_gradients
+                toolbox, self.kind = search.toolbox, type(search)
                 if self.plan.customise:
                     self.plan.customise(toolbox)
                 try:
                     with suppress(QueriesExhausted):
                         evolve(toolbox, referee, report, history)
+                        if not referee.stale:
+                            referee.check_that_answers_repeat()
                 except ModelError as error:
                     return replace(self._finish(referee, history, Detail.FAILED), failure=error)
                 finally:
@@ -157,10 +149,11 @@ class _Searches:
         oracle, labels = self.oracle, self.unit.labels[self.images]
         right = (self.unit.predicted[self.images] == labels) & (labels != NONE)
         active = (right & (self.targets != labels)).nonzero()[:, 0]
+        noise = torch.zeros_like(self.clean[:, 0])
         if oracle.varies and len(active):
             with suppress(QueriesExhausted):
                 stays = Goal(labels[active], targeted=True)
-                steady, unsteady, _ = majority(
+                steady, unsteady, _, spread = majority(
                     oracle,
                     self.originals[active],
                     active,
@@ -169,11 +162,13 @@ class _Searches:
                     REPEATS_TO_BE_RIGHT,
                 )
                 self.unsteady[active] = unsteady
+                # A few repeats may lie close together by chance.
+                noise[active] = 2 * spread.maximum(spread.median())
                 active = active[steady]
         targeted = self.plan.targets.targeted
         classes = (self.targets if targeted else labels).clamp(min=0)
         goal = Goal(classes, targeted, self.plan.settings.confidence)
-        return Referee(oracle, self.plan.method, self.originals, goal, self.clean, active)
+        return Referee(oracle, self.plan.method, self.originals, goal, self.clean, active, noise)
 
     def _finish(self, referee: Referee, history: Logbook, cut: Detail = Detail.CUT_OFF) -> Finished:
         oracle, method = self.oracle, self.plan.method
@@ -183,11 +178,8 @@ class _Searches:
         clean = oracle.reading.read(self.clean)
         final = oracle.reading.read(referee.outputs.where(fooled[:, None], self.clean))
         labels = self.unit.labels[self.images]
-        budget_left = oracle.budget - oracle.spent > referee.reserve
-        searched, query_only = oracle.spent > 1, method.query_only_twin is None
-        error, wrong, spent = Status.ERROR, Status.ALREADY_WRONG, Status.BUDGET_SPENT
-        # The first that holds decides.
-        verdicts = [
+        error, wrong = Status.ERROR, Status.ALREADY_WRONG
+        status, detail = verdicts.decide([
             (fooled, Status.FOOLED, Detail.NOTHING),
             (~self.unit.asked[self.images], error, Detail.CUT_OFF),
             (~clean.valid, error, Detail.INVALID),
@@ -195,14 +187,9 @@ class _Searches:
             (self.unsteady, wrong, Detail.UNSTEADY),
             (self.targets == labels, wrong, Detail.IS_TARGET),
             (outside, error, Detail.OUT_OF_BOUND),
-            (referee.saw_invalid, error, Detail.INVALID),
-            (budget_left & ~referee.exhausted, error, cut),
-            (~referee.saw_gradient & searched & self.follows_gradients, error, Detail.NO_GRADIENT),
-            (~referee.moved & searched & query_only, spent, Detail.FLAT),
-            (referee.exhausted, spent, Detail.EXHAUSTED if query_only else Detail.FINISHED),
-            (torch.ones_like(fooled), spent, Detail.NOTHING),
-        ]
-        chosen = torch.stack([holds for holds, _, _ in verdicts]).byte().argmax(0).tolist()
+            *verdicts.of_failures(referee, self.kind, cut),
+        ])  # fmt: skip
+        unknown = torch.nan if not oracle.graded and clean.are_labels and final.are_labels else 0
         adversarial = referee.adversarial.where(fooled[:, None, None, None], self.originals)
         distortion = l2_distance(self.originals, adversarial) / adversarial[0].numel() ** 0.5
         rows = Rows(
@@ -210,14 +197,19 @@ class _Searches:
             labels=labels.cpu(),
             targets=self.targets.cpu(),
             correct=(clean.valid & (clean.predicted == labels) & ~self.unsteady).cpu(),
-            status=[verdicts[place][1] for place in chosen],
-            detail=[verdicts[place][2].value for place in chosen],
+            status=status,
+            detail=detail,
             queries=oracle.spent.cpu(),
+            first_success=referee.first_success.where(fooled, NONE).cpu(),
             clean_predicted=clean.predicted.cpu(),
-            clean_confidence=clean.confidence.float().cpu(),
+            clean_confidence=clean.confidence.float().cpu() + unknown,
             predicted=final.predicted.cpu(),
-            confidence=final.confidence.float().cpu(),
+            confidence=final.confidence.float().cpu() + unknown,
             distance=(distance * fooled).float().cpu(),
             distortion=distortion.float().cpu(),
         )
-        return Finished(rows, self.originals.cpu(), adversarial.cpu(), history)
+        nearest, some = referee.evidence.nearest(), fooled.nonzero()[:MOST_PROBES, 0]
+        return Finished(
+            rows, self.originals.cpu(), adversarial.cpu(), history,
+            nearest and Probes.of(*nearest), Probes.of(adversarial[some], final.outputs[some]),
+        )  # fmt: skip

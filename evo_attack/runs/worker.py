@@ -22,6 +22,8 @@ from evo_attack.runs.journal import Journal
 from evo_attack.settings import EngineSettings
 
 distributed = import_extra("distributed", "dask")
+CHANNEL_TIMEOUT = 5
+"""Seconds. A job whose channel has been closed is no longer wanted, and must free its worker."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class _SharedCount(Recorder):
 
     def __init__(self, channel: str) -> None:
         self._variable = distributed.Variable(channel)
-        self.sent = self._variable.get()
+        self.sent = self._variable.get(timeout=CHANNEL_TIMEOUT)
 
     def count(self, sent: int) -> None:
         self.sent = sent

@@ -4,12 +4,14 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from evo_attack.evolve.referee import Referee
-from evo_attack.goals import Goal
+from evo_attack.goals import USUAL_SPREAD, Goal
 from evo_attack.methods import FGSM
 from evo_attack.whitebox.gradients import GradientSearch
 from evo_attack.whitebox.steps import sign_step
 
 SATURATED = 40.0
+NARROW = 3.0
+"""A spread of the logits below which the published step would aim at no class in particular."""
 
 
 class FastGradientSign(GradientSearch):
@@ -22,6 +24,10 @@ class FastGradientSign(GradientSearch):
     @staticmethod
     def objective(goal: Goal, scores: Tensor) -> Tensor:
         """The published cross-entropy, until single precision has nothing left of it."""
+        assert goal.sharpness is not None
+        scores = goal.sharpened(scores).where(
+            goal.sharpness[:, None] > USUAL_SPREAD / NARROW, scores
+        )
         loss = F.cross_entropy(scores, goal.classes, reduction="none")
         if goal.targeted:
             return -loss

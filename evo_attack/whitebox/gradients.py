@@ -58,7 +58,7 @@ def differentiate(
 
 def steepest(goal: Goal, scores: Tensor) -> Tensor:
     """Its gradient has the direction of the cross-entropy's, and never saturates."""
-    return goal.odds(scores) if goal.confidence is None else goal.fitness(scores)
+    return goal.soft_margin(scores) if goal.confidence is None else goal.fitness(scores)
 
 
 def is_steep(gradient: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def evaluate_with_gradient(
         referee.oracle, referee.method, candidates, rows, lambda s, part: objective(goal[part], s)
     )
     referee.consider(candidates, rows, answers)
-    referee.saw_gradient[rows] |= is_steep(gradient)
+    referee.evidence.add_gradients(rows, is_steep(gradient))
     fitness = torch.full((len(genes), 1), -torch.inf, device=genes.device)
     fitness[asked, 0] = goal.fitness(answers.scores).float().where(answers.valid, -torch.inf)
     if len(asked) < len(genes):
@@ -97,7 +97,7 @@ class GradientSearch(Search):
     """A genome is a [0, 1] image, one per search and generation. Its answer brings `gradient`."""
 
     per_search: ClassVar[tuple[str, ...]] = ("originals",)
-    follows_gradients = True
+    follows_gradients = has_an_end = True
     objective = staticmethod(steepest)
 
     def __init__(self, method: Method, referee: Referee, generator: Generator) -> None:

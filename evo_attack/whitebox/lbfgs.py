@@ -32,7 +32,7 @@ class BoxConstrained(GradientSearch):
         else:
             others = scores.scatter(1, goal.classes[:, None], -torch.inf)
             rivals = others.topk(min(MOST_RIVALS, scores.shape[1] - 1)).indices
-        gaps = scores.amax(1, keepdim=True) - scores.gather(1, rivals)
+        gaps = (scores.amax(1, keepdim=True) - scores.gather(1, rivals)).clamp(1e-3 * referee.unit)
         budgets = referee.oracle.remaining(referee.active) - referee.reserve
         originals = self.originals.flatten(1).double().cpu().numpy()
         self._workers = [greenlet(self._work) for _ in originals]
@@ -72,11 +72,12 @@ class BoxConstrained(GradientSearch):
             return aims[part].odds(scores) - math.log(max(confidence / (1 - confidence), 1))
 
         answers, gradient = differentiate(referee.oracle, self.method, images, rows, objective)
-        referee.saw_gradient[rows] |= is_steep(gradient)
-        referee.saw_invalid[rows] |= ~answers.valid
+        referee.evidence.add_gradients(rows, is_steep(gradient))
+        referee.evidence.add_answers(rows, referee.goal[rows].margin(answers.scores), answers.valid)
         everything = slice(None)
         # A lead within the model's rounding might not survive the confirming query.
-        reached = answers.valid & (lead(answers.scores, everything) > referee.oracle.rounding)
+        least_lead = referee.oracle.rounding * referee.unit
+        reached = answers.valid & (lead(answers.scores, everything) > least_lead)
         values = objective(answers.scores, everything).float()
         slopes = gradient.flatten(1).neg_().double().cpu().numpy()
         self._replies = list(map(Reply, (-values).tolist(), slopes, reached.tolist()))
@@ -85,6 +86,11 @@ class BoxConstrained(GradientSearch):
             offered = torch.tensor(final, device=device)
             candidates = self.toolbox.render(referee.originals[rows[offered]], images[offered])
             referee.consider(candidates, rows[offered], answers[offered])
+            ran_low = torch.tensor([questions[place].ran_low for place in final], device=device)
+            # Its line searches need answers that repeat, and it must end on an image that fools.
+            referee.evidence.cut_short[rows[offered]] = (
+                ran_low | ~reached[offered] | referee.oracle.varies
+            )
         fitness = torch.full(genes.shape[:2], -torch.inf, device=device)
         return fitness.index_copy_(0, asked, values[:, None])
 

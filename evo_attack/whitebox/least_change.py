@@ -17,12 +17,16 @@ BISECTIONS = 8
 
 
 class Question(NamedTuple):
-    """A flat [0, 1] image, the class to reach, and what to divide the scores by."""
+    """A flat [0, 1] image, the class to reach, and what to divide the scores by.
+
+    With the `final` one, `ran_low` says that the budget cut the search short.
+    """
 
     image: np.ndarray
     target: int
     softness: float
     final: bool = False
+    ran_low: bool = False
 
 
 class Reply(NamedTuple):
@@ -42,7 +46,7 @@ class LeastChange:
         self._ask, self.original, self.left = ask, original, budget
         self._kept_back = min(BISECTIONS + 1, (budget + 1) // 2)
         self.best: np.ndarray | None = None
-        self.latest = original
+        self.latest, self._ran_low = original, False
 
     def find(self, rivals: list[int], gaps: list[float]) -> None:
         """Aim at the rival whose boundary seems nearest. `gaps` say how far each one trails."""
@@ -54,10 +58,11 @@ class LeastChange:
             if slopes[nearest] > 0:
                 # For a linear model, this c would put the minimum on the boundary.
                 self._search_c(slopes[nearest] ** 2 / (4 * SHARPNESS))
-        self._ask(Question(self._onto_the_grid(), self.target, self.softness, final=True))
+        image = self._onto_the_grid()
+        self._ask(Question(image, self.target, self.softness, final=True, ran_low=self._ran_low))
 
     def _aim(self, target: int, gap: float) -> None:
-        self.target, self.softness = target, max(gap, 1e-3) / SHARPNESS
+        self.target, self.softness = target, gap / SHARPNESS
 
     def _slope(self, target: int, gap: float) -> float:
         self._aim(target, gap)
@@ -140,6 +145,7 @@ class LeastChange:
 
     def _reply(self, image: np.ndarray) -> Reply:
         if self.left <= self._kept_back:
+            self._ran_low = True
             raise _BudgetLow
         self.left -= 1
         return self._ask(Question(image, self.target, self.softness))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from evo_attack.answers import Answers
 from evo_attack.evolve.operators import integers, uniform
 from evo_attack.goals import Goal
 from evo_attack.methods import Training
@@ -17,31 +18,31 @@ Scores = Callable[[Tensor], Tensor]
 def climb(
     scores: Scores,
     images: Tensor,
-    labels: Tensor,
+    goal: Goal,
     start: Tensor,
     eps: float,
     size: float,
     steps: int,
 ) -> Tensor:
     """Towards the highest loss: no early stop and no rounding, unlike the attacks."""
-    goal, current = Goal(labels, targeted=False), start
+    current = start
     for _ in range(steps):
         current = current.detach().requires_grad_()
-        nearness = goal.odds(scores(current)).sum()
+        nearness = goal.soft_margin(scores(current)).sum()
         (gradient,) = torch.autograd.grad(nearness, current, materialize_grads=True)
         current = sign_step(current.detach(), gradient, size, images, eps)
     return current
 
 
-def fgsm(scores: Scores, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-    return climb(scores, images, labels, images, eps, eps, 1)
+def fgsm(scores: Scores, images: Tensor, goal: Goal, eps: float) -> Tensor:
+    return climb(scores, images, goal, images, eps, eps, 1)
 
 
 def pgd(
-    scores: Scores, images: Tensor, labels: Tensor, eps: float, steps: int, generator: Generator
+    scores: Scores, images: Tensor, goal: Goal, eps: float, steps: int, generator: Generator
 ) -> Tensor:
     size = eps * (1.25 if steps == 1 else 2.5 / steps)
-    return climb(scores, images, labels, random_start(images, eps, generator), eps, size, steps)
+    return climb(scores, images, goal, random_start(images, eps, generator), eps, size, steps)
 
 
 def weighted_inputs(
@@ -54,14 +55,15 @@ def weighted_inputs(
 ) -> list[tuple[float, Tensor]]:
     """The images of this step's loss, each with its weight. `done` runs from 0 to 1."""
     eps = float(method.eps) * (min(1, done / method.warm_up) if method.warm_up else 1)
+    goal = Goal(labels, targeted=False)
     if method.mode == "plain":
         return [(1, images)]
     if method.mode == "mixed":
-        return [(method.alpha, images), (1 - method.alpha, fgsm(scores, images, labels, eps))]
+        return [(method.alpha, images), (1 - method.alpha, fgsm(scores, images, goal, eps))]
     if method.mode == "minmax" and method.steps == 1:
-        return [(1, fgsm(scores, images, labels, eps))]
+        return [(1, fgsm(scores, images, goal, eps))]
     steps = 1 if method.mode == "fast" else method.steps
-    return [(1, pgd(scores, images, labels, eps, steps, generator))]
+    return [(1, pgd(scores, images, goal, eps, steps, generator))]
 
 
 def learning_rate(method: Training, done: float) -> float:
@@ -86,10 +88,14 @@ def accuracies(
     """The FGSM figure ignores the clean one, so that label leaking shows; the PGD one does not."""
     eps, verdicts = float(method.eps), []
     for images, labels in batches:
-        one_step = fgsm(scores, images, labels, eps)
-        many_steps = pgd(scores, images, labels, eps, method.judging_steps, generator)
         with torch.no_grad():
-            right = [scores(x).argmax(1) == labels for x in (images, one_step, many_steps)]
+            clean = scores(images)
+        goal, valid = Goal(labels, targeted=False), clean.isfinite().all(1)
+        scaled = goal.scaled_to(Answers(clean, False, valid, clean))
+        one_step = fgsm(scores, images, goal, eps)
+        many_steps = pgd(scores, images, scaled, eps, method.judging_steps, generator)
+        with torch.no_grad():
+            right = [s.argmax(1) == labels for s in (clean, scores(one_step), scores(many_steps))]
         verdicts.append(torch.stack([right[0], right[1], right[0] & right[1] & right[2]]))
     rates = torch.cat(verdicts, 1).double().mean(1).tolist()
     return dict(zip(("clean_accuracy", "fgsm_accuracy", "pgd_accuracy"), rates, strict=True))

@@ -104,17 +104,26 @@ def train_patch(
 
 
 def _nearness(goal: Goal, scores: Tensor, part: slice) -> Tensor:
-    return F.logsigmoid(goal[part].odds(scores))
+    return F.logsigmoid(goal[part].soft_margin(scores))
 
 
 class PatchTrial(Search):
     """One try per image, wherever the patch happens to land: it is not fitted to the image."""
 
+    follows_gradients = has_an_end = True
+
     def __init__(
-        self, patch: Tensor, method: UniversalPatch, referee: Referee, generator: Generator
+        self,
+        patch: Tensor,
+        steep: bool,
+        method: UniversalPatch,
+        referee: Referee,
+        generator: Generator,
     ) -> None:
+        """`steep` says whether the patch's training had any gradient to follow."""
         super().__init__(referee, generator)
         self.patch, self.area = patch, method.area
+        referee.evidence.add_preparation(steep)
 
     def generate(self) -> Tensor:
         originals = self.referee.originals[self.referee.active]

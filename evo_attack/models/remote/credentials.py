@@ -4,12 +4,14 @@ import base64
 import os
 import re
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from evo_attack.errors import InputError
+from evo_attack.masking import Secrets
 from evo_attack.settings import ServerSettings
 
 _HEADER = re.compile(r"([\w-]+)\s*:\s*([ -~]+)", re.ASCII)
+_SCHEME = re.compile("^(basic|bearer|token) +", re.IGNORECASE)
 
 
 class Credentials:
@@ -39,7 +41,7 @@ class Credentials:
         self.origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self.path, self.query = parts.path.rstrip("/"), parts.query
         self.headers: dict[str, str] = {}
-        secrets = [value for _, value in parse_qsl(parts.query)] + [parts.query]
+        secrets = [value or name for name, value in parse_qsl(parts.query, keep_blank_values=True)]
         if parts.username:
             secrets += [unquote(parts.username), unquote(parts.password or "")]
             encoded = base64.b64encode(":".join(secrets[-2:]).encode()).decode()
@@ -50,17 +52,12 @@ class Credentials:
             for number, line in enumerate(_read(settings.headers_file).splitlines(), 1):
                 if line.strip() and not line.lstrip().startswith("#"):
                     self._add(line, f"Line {number} of {settings.headers_file}")
-        secrets += [part for value in self.headers.values() for part in (value, value.split()[-1])]
-        spellings = {
-            form for text in secrets for form in (text, quote(text), text.replace("/", r"\/"))
-        }
-        self._secrets = sorted((text for text in spellings if len(text) > 2), key=len, reverse=True)
+        secrets += [_SCHEME.sub("", value) for value in self.headers.values()]
+        self._secrets = Secrets(secrets)
 
     def scrubbed(self, text: str) -> str:
         """Servers echo requests in their messages."""
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return self._secrets.masked(text)
 
     def _add(self, line: str, origin: str) -> None:
         if not (header := _HEADER.fullmatch(line.strip())):

@@ -44,9 +44,8 @@ class Protocol(ABC):
     @property
     def dtype(self) -> np.dtype:
         if self.datatype not in _V2_TYPES:
-            raise InputError(
-                f"The model takes {self.datatype!r:.30}, not one of {', '.join(_V2_TYPES)}."
-            )
+            shown = self.connection.credentials.scrubbed(f"{self.datatype!r:.30}")
+            raise InputError(f"The model takes {shown}, not one of {', '.join(_V2_TYPES)}.")
         return np.dtype(_V2_TYPES[self.datatype])
 
     @abstractmethod
@@ -209,13 +208,23 @@ class TopClasses(Protocol):
         if isinstance(record, dict) and "label" in record:
             record = [record]
         if isinstance(record, list):
-            record = {entry["label"]: entry.get("score", 1.0) for entry in record}
-        scores = np.zeros((1, len(self.classes.names)))
+            record = {entry["label"]: _score_of(entry, len(record)) for entry in record}
+        scores = np.zeros((1, len(self.classes.names)), np.float32)
         for name, score in zip(record, self._array(list(record.values())), strict=True):
             scores[0, self._class(str(name))] += score
         if not record or scores.min() < 0 or scores.max() > 1.001:
             raise ModelError("The server's reply holds no classes with probabilities.")
         return Reply(scores)
+
+
+def _score_of(entry: dict[str, Any], entries: int) -> Any:
+    """A lone label is the model's whole answer. Beside others, a label needs its number."""
+    given = [entry[key] for key in ("score", "confidence", "probability") if key in entry]
+    if not given and entries > 1:
+        raise ModelError(
+            "The server's reply lists labels with no score, confidence or probability."
+        )
+    return given[0] if given else 1.0
 
 
 _BY_NAME: dict[str, tuple[type[Protocol], str]] = {

@@ -39,6 +39,9 @@ class Server(Backend):
     def fingerprint(self) -> str:
         return self._connection.credentials.origin + self._protocol.path
 
+    def scrubbed(self, message: str) -> str:
+        return self._connection.credentials.scrubbed(message)
+
     def answer(self, batches: list[np.ndarray], resend: Resend) -> list[tuple[int, Any]]:
         failed = Event()
 
@@ -96,7 +99,7 @@ class Server(Backend):
                     "shape, layout, datatype and input_name."
                 ) from None
             return self._ask(batch, resend)
-        scrubbed = self._connection.credentials.scrubbed
+        scrubbed = self.scrubbed
         try:
             decoded = protocol.decode(reply)
         except ModelError as error:
