@@ -10,26 +10,30 @@ MASK = "***"
 LONGEST_TEXT = 4000
 _PIECE, _END = 6, 4
 """The shortest run of a secret that is masked: from its middle, and from either end."""
-_URL = re.compile(r"\b[a-z][a-z0-9+]+://|\bhttps?:[/\\]", re.IGNORECASE)
-_HOST_AND_PATH = re.compile(r"(localhost|[\w-]+(\.[\w-]+)+|\[[\w:]+\]|[\w-]+(?=:))(:\d+)?/")
-_USER = re.compile(r"(?<![^\s'\"=(/\\])[^\s'\"=:/\\@]+:(?![/\\])[^\s]*@")
-_USER_AFTER_SCHEME = re.compile(rf"({_URL.pattern})\S*@", re.IGNORECASE)
-_QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
-_QUERY_AFTER_SCHEME = re.compile(rf"(({_URL.pattern})[^\s?]*)\?[^\s'\"]+", re.IGNORECASE)
+_SCHEME = r"(?:\b[a-z][a-z0-9+]+://|\bhttps?:[/\\])"
+_HOST = r"(?:\b(?:localhost|[\w-]+(?:\.[\w-]+)+)/|[\w\]]:\d+/)"
+_WORD = r"""(?<![^\s'"=(/\\])[^\s'"=:/\\@]+"""
+# A path such as icon@2x.png is left alone. Each keeps its first group, and masks the rest.
+_USERS = (
+    rf"({_SCHEME})\S*(?=@)",
+    rf"(){_WORD}:(?![/\\])\S*(?=@)",
+    rf"(){_WORD}(?=@[\w.\[\]:-]*?{_HOST})",
+)
+_QUERIES = (rf"""((?:{_SCHEME}|{_HOST})[^\s?]*\?)[^\s'"]+""", r"""(\?)[^\s'"]*=[^\s'"]*""")
 _BACKSLASHED = re.compile(r"\\+(?:u([0-9a-f]{4})|x([0-9a-f]{2})|(?=[/'\"]))", re.IGNORECASE)
 
 
 def looks_like_url(text: str) -> bool:
     """Also one that has lost its scheme. Ask only about text that names no file."""
-    return any(form.search(text) for form in (_URL, _USER, _QUERY)) or bool(
-        (host := _HOST_AND_PATH.match(text)) and (host[3] or "@" in text or "?" in text)
-    )
+    has_port = re.match(r"[\w.\[\]:-]+:\d+/", text)
+    return bool(has_port or re.search(_SCHEME, text)) or without_url_credentials(text) != text
 
 
 def without_url_credentials(text: str) -> str:
     """The text, less the user, password and query of anything in it that may be a URL."""
-    text = _USER.sub(f"{MASK}@", _USER_AFTER_SCHEME.sub(rf"\1{MASK}@", text))
-    return _QUERY.sub(f"?{MASK}", _QUERY_AFTER_SCHEME.sub(rf"\1?{MASK}", text))
+    for form in (*_USERS, *_QUERIES):
+        text = re.sub(form, rf"\1{MASK}", text, flags=re.IGNORECASE)
+    return text
 
 
 class Secrets:

@@ -118,7 +118,7 @@ def test_log_probabilities_may_underflow(plain):
 @pytest.mark.parametrize("method", [ea.Pixel(1), ea.Pixel(3), ea.Pixel(1, "de", 10)])
 def test_a_constant_model(method):
     result = attack(torch.zeros_like, method=method, budget=80)
-    assert result.status == [ea.Status.BUDGET_SPENT] * 16
+    assert result.status == [ea.Status.INCONCLUSIVE] * 16
     assert torch.equal(result.adversarial, IMAGES)
     assert "never moved" in result.notes[0]
 

@@ -127,8 +127,26 @@ def test_rates_name_their_denominator(name):
     assert result.queries[:4].tolist() == [1] * 4
     assert summary["clean_accuracy"] == 20 / 24
     assert summary["success_rate"] == fooled / 20
-    assert summary["robust_accuracy"] == (20 - fooled) / 24
+    assert summary["robust_accuracy"] == (0 if "random" in name else 20 - fooled) / 24
+    assert summary["robust"] + summary["inconclusive"] == 20 - fooled
     assert summary["budget"] == BUDGET
+
+
+@pytest.mark.parametrize("cause", ["blind", "never begun", "noise"])
+def test_a_search_without_evidence_is_never_robust(name, cause):
+    network, images = Linear(), random_images(4)
+    lead = 50 * torch.eye(4)[0]
+    models = {
+        "blind": lambda x: lead + 0 * network(x),
+        "never begun": network,
+        "noise": lambda x: lead + 0 * network(x) + torch.randn(len(x), 4),
+    }
+    budget = 2 if cause == "never begun" else BUDGET
+    result = run(name, models[cause], images, budget=budget)
+    # Zero gradients are an error of their own.
+    is_error = cause != "never begun" and CASES[name][0].query_only_twin
+    assert result.status == [ea.Status.ERROR if is_error else ea.Status.INCONCLUSIVE] * 4
+    assert result.summary()["robust"] == 0 and all(result.detail)
 
 
 @pytest.mark.parametrize("fails", [False, True])

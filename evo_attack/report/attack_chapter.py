@@ -28,8 +28,8 @@ def attack_chapter(folder: RunFolder) -> Chapter:
         on_clean_images(name, summary, summary["answered"]),
         f"Under {summary['threat']}{aim}, {share(summary['fooled'], summary['attacked'])} attacked "
         f"{searches} were fooled {reached}.",
-        f"{share(summary['robust'], summary['judged'])} images were right and not fooled {reached}. "
-        "A larger budget or another method may fool more.",
+        f"{share(summary['robust'], summary['judged'])} images are robust {reached}: right, and "
+        "not fooled by a sound search. A larger budget or another method may fool more.",
     ]
     if summary["fooled"]:
         verdict[1] += f" A success took a median of {summary['median_queries_to_fool']:,.0f}."

@@ -85,7 +85,8 @@ class CompareRun:
     ) -> Trial:
         settings, place = self.settings, len(self.trials)
         trial = Trial(name, entry, self._title(name, entry))
-        part = f"{place + 1:02d}-{file_stem(f'{entry.name} {entry.sees}').lower()}"
+        stem = file_stem(f"{entry.name}, {entry.method.threat} {entry.sees}").lower()
+        part = f"{place + 1:02d}-{stem}"
         if part in self._skipped:
             return replace(trial, skipped=self._skipped[part][0], sent=self._skipped[part][1])
         saved = folder is not None and folder.file(f"{part}/run.json").exists()

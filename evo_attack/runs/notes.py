@@ -46,7 +46,7 @@ _BY_DETAIL = {
     Detail.UNCONFIRMED: (
         f"In {{count}} a candidate fooled the model, but not when asked again. {_INCONCLUSIVE}"
     ),
-    Detail.IS_TARGET: "Left out of all rates but clean accuracy: {count} whose label is the target.",
+    Detail.IS_TARGET: "Counted in clean accuracy alone: {count} whose label is the target.",
     Detail.EXHAUSTED: "In {count} every candidate was tried, so a larger budget would not help.",
 }
 

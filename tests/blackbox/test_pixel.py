@@ -18,16 +18,36 @@ def test_nearly_every_image_that_can_be_fooled_is(method, budget):
     assert result.success.sum() >= 0.9 * possible.sum() > 20
 
 
-def test_one_pixel_ends_as_an_exhaustive_search():
+def test_one_pixel_tries_every_corner_once_and_then_goes_on():
     model, images = Linear(), random_images(30)
     seen = []
     model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
-    result = ea.attack(model, images, budget=5000)
+    result = ea.attack(model, images, budget=800)
     distinct = len({image.numpy().tobytes() for image in seen})
     assert distinct == len(seen) - result.success.sum()
     assert torch.equal(result.success, best_pixel_margins(model, images, 1).amax(1) > 0)
-    assert (result.queries[~result.success] == 1 + 8 * 8 * 8).all()
-    assert any("every candidate was tried" in note for note in result.notes)
+    assert (result.queries[~result.success] == 799).all() and not result.notes
+
+
+@pytest.mark.parametrize(("channels", "colour", "reach"), [(1, [77], 0), (3, [90, 170, 40], 50)])
+def test_one_pixel_finds_a_colour_that_is_no_corner(channels, colour, reach):
+    def model(x):
+        gap = (x[:, :, 1, 2] * 255 - torch.tensor(colour)).abs().amax(1)
+        return torch.stack([torch.full_like(gap, -reach - 0.5), -gap], 1)
+
+    assert ea.attack(model, torch.zeros(1, channels, 4, 4), budget=5000).success.all()
+
+
+def test_every_candidate_was_tried_only_when_every_level_was():
+    seen = set()
+
+    def model(x):
+        seen.update(map(tuple, (x * 255).round().flatten(1).tolist()))
+        return torch.stack([x.new_full((len(x),), 9), x.mean((1, 2, 3))], 1)
+
+    result = ea.attack(model, torch.zeros(1, 1, 2, 2), budget=5000)
+    assert result.detail == ["every candidate was tried"] and len(seen) == 1 + 4 * 255
+    assert ea.attack(model, torch.zeros(1, 1, 2, 2), budget=500).detail == [""]
 
 
 @pytest.mark.parametrize("background", [0, 0.01])

@@ -146,3 +146,50 @@ def test_a_labels_file_in_place_of_the_folder_selects_images(tmp_path):
     (tmp_path / "some.csv").write_text("filename,label\nx/c.png,1\na.png,2\n")
     images, labels = ea.load_images(tmp_path / "some.csv")
     assert images[:, 0, 0, 0].tolist() == [2, 0] and labels.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("filename,fold\na.png,0\nb.png,1", [3, 5]),
+        ("filename,ground_truth,target\na.png,3,7\nb.png,5,8", [3, 5]),
+        ("filename,x,y,species\na.png,4,7,cat\nb.png,2,8,dog", [3, 5]),
+        ("filename,label\na.png,3\nb.png,6", "meta.csv and the subfolders"),
+    ],
+)
+def test_a_stray_table_beside_class_folders(tmp_path, text, expected):
+    write(tmp_path, "cat/a.png", "dog/b.png")
+    (tmp_path / "meta.csv").write_text(text)
+    assert_labels(tmp_path, expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("filename,target,ground_truth\na.png,7,3\nb.png,8,5", [3, 5]),
+        ("filename,x,y,breed\na.png,4,7,cat\nb.png,2,8,dog", [3, 5]),
+        ("filename,class_id,class_name\na.png,3,cat\nb.png,5,dog", [3, 5]),
+        ("filename,target,fold\na.png,3,0\nb.png,5,1", [3, 5]),
+        ("filename,fold\na.png,0\nb.png,1", "Its others are fold"),
+        ("filename,x,y\na.png,4,7\nb.png,2,8", "Its others are x, y"),
+        ("filename,label,ground_truth\na.png,7,3\nb.png,8,5", "labels: label, ground_truth"),
+        ("filename,target,animal\na.png,7,cat\nb.png,8,dog", "labels: target, animal"),
+    ],
+)
+def test_the_column_of_labels_is_the_right_one_or_is_asked_for(tmp_path, text, expected):
+    write(tmp_path, "a.png", "b.png")
+    (tmp_path / "meta.csv").write_text(text)
+    assert_labels(tmp_path, expected)
+
+
+def assert_labels(folder, expected):
+    if isinstance(expected, str):
+        with pytest.raises(ea.InputError, match=expected):
+            ea.load_images(folder, "demo:cifar10")
+    else:
+        assert ea.load_images(folder, "demo:cifar10")[1].tolist() == expected
+
+
+def test_one_class_for_a_whole_folder(tmp_path):
+    write(tmp_path, "a.png", "b.png")
+    assert ea.load_images(tmp_path, "demo:cifar10", labels="cat")[1].tolist() == [3, 3]

@@ -15,11 +15,14 @@ from tests.toys import Linear, random_images, same_results
 
 def test_ten_images_two_wrong_four_fooled():
     def model(x):
-        fragile = x[:, 0, 0].median(1).values > 0.1
-        return torch.stack([x.new_ones(len(x)), 3 * (fragile & (x.amax((1, 2, 3)) == 1))], 1) + 1
+        shade = x.flatten(1).median(1).values
+        rival = (
+            3 * ((shade > 0.1) & (x.amax((1, 2, 3)) == 1)) + x.flatten(1) @ torch.arange(36.0) / 999
+        )
+        return torch.stack([x.new_ones(len(x)), rival + 9 * (shade > 0.5)], 1) + 1
 
-    images = torch.tensor([0.2] * 4 + [0.0] * 6).view(10, 1, 1, 1).expand(10, 1, 6, 6)
-    summary = ea.attack(model, images, [0] * 8 + [1] * 2).summary()
+    images = torch.tensor([0.2] * 4 + [0.0] * 4 + [0.8] * 2).view(10, 1, 1, 1).expand(10, 1, 6, 6)
+    summary = ea.attack(model, images, [0] * 10).summary()
     rates = [summary[name] for name in ("clean_accuracy", "success_rate", "robust_accuracy")]
     assert rates == [8 / 10, 4 / 8, 4 / 10]
     assert summary["success_interval"] == pytest.approx([0.2152, 0.7848], abs=1e-4)
@@ -77,7 +80,7 @@ def test_the_run_folder(tmp_path):
 
     assert same_results(result, ea.attack(*arguments, unit_size=5))
     record = json.loads((tmp_path / "run/run.json").read_text())
-    assert (record["format"], record["state"], record["settings"]["seed"]) == (1, "finished", 7)
+    assert (record["format"], record["state"], record["settings"]["seed"]) == (2, "finished", 7)
     assert record["settings"]["unit_size"] == 5 and record["settings"]["batch_size"] > 0
     assert record["versions"]["torch"] and record["summary"] == result.summary()
     with (tmp_path / "run/results.csv").open(encoding="utf-8-sig") as file:

@@ -16,14 +16,19 @@ from tests.servers.fake import FakeServer
 from tests.toys import SHAPE, Linear, random_images, same_results
 
 IMAGES = random_images(20)
+LOCAL = {
+    "threads_per_worker": 1,
+    "processes": True,
+    "host": "127.0.0.1",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    "silence_logs": logging.CRITICAL,
+}
 
 
 @pytest.fixture(scope="module")
 def scheduler():
-    with LocalCluster(
-        n_workers=2, threads_per_worker=1, processes=True, host="127.0.0.1", dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, silence_logs=logging.CRITICAL,
-    ) as cluster:  # fmt: skip
+    with LocalCluster(n_workers=2, **LOCAL) as cluster:
         yield cluster.scheduler_address
 
 
@@ -145,6 +150,29 @@ def test_a_killed_worker_changes_nothing(scheduler, tmp_path):
     assert same_results(result, attack(Linear())) and result.overhead[LOST] > 0
     with Client(scheduler, set_as_default=False) as client:
         client.wait_for_workers(2)
+
+
+def test_a_worker_killed_in_every_later_unit_never_hangs_the_run(tmp_path):
+    network, out = Linear(), tmp_path / "run"
+
+    def dies_in_each_unit(x):
+        done = len(list(out.glob("checkpoint/unit-?.safetensors")))
+        if done and not (marker := tmp_path / f"killed-{done}").exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return network(x)
+
+    run = partial(ea.attack, images=IMAGES[:6], method=ea.Pixel(2), budget=20, unit_size=2)
+    assert same_results(run(dies_in_each_unit, workers=1, out=out), run(Linear()))
+    assert len(list(tmp_path.glob("killed-*"))) == 2
+
+
+def test_a_run_whose_workers_never_come_back_ends(monkeypatch):
+    monkeypatch.setattr("evo_attack.runs.cluster.LONGEST_WAIT_FOR_WORKERS", 1)
+    cluster = LocalCluster(n_workers=1, **LOCAL)
+    options = {"scheduler": cluster.scheduler_address, "progress": lambda _: cluster.scale(0)}
+    with cluster, pytest.raises(ea.ModelError, match="workers have died"):
+        attack(lambda x: time.sleep(9), **options)
 
 
 def test_the_command_starts_its_own_workers(command):

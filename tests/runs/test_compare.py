@@ -21,15 +21,17 @@ def test_each_threat_runs_with_gradients_scores_labels_and_at_random():
     ]  # fmt: skip
     assert [t["threat"] for t in summary["trials"] if t["skipped"]] == ["L2 0.25", "L2 0.5"]
     assert len(summary["worst_case"]) == 6 and summary["findings"] == []
-    assert sum(t["queries"] or 0 for t in summary["trials"]) + 2 * 24 == model.received
+    assert sum(t["queries"] for t in summary["trials"]) == model.received
 
 
 def test_the_worst_case_is_taken_image_by_image():
-    comparison = ea.compare(Linear(), IMAGES, None, [ea.Pixel(), ea.Pixel(1, "random")], 6)
+    comparison = ea.compare(
+        Linear(), IMAGES, None, [ea.Pixel(1, "de", 4), ea.Pixel(1, "de", 6)], 30
+    )
     first, second = (trial.result.success for trial in comparison.trials)
     (case,) = comparison.summary()["worst_case"]
     assert case["fooled"] == (first | second).sum() > max(first.sum(), second.sum())
-    assert case["robust"] == 24 - case["fooled"]
+    assert case["robust"] + case["inconclusive"] == 24 - case["fooled"] > case["inconclusive"]
 
 
 def test_a_model_that_rounds_its_input_is_found_to_mask_its_gradients(tmp_path):
