@@ -24,7 +24,10 @@ def test_rates_and_curves_end_at_the_budget_that_was_reached(command):
     result = ea.attack(Linear(), IMAGES, None, ea.Linf(1 / 255), 200, max_queries=200)
     summary = result.summary()
     assert 9 <= summary["least_budget"] <= summary["budget"] == result.queries.max() < 20
-    assert max(line.get_xdata().max() for line in result.plot().axes[0].lines) == summary["budget"]
+    assert (
+        max(x for line in result.plot().axes[0].lines for x in line.get_xdata())
+        == summary["budget"]
+    )
     options = ("--limit", 20, "--budget", 200, "--max-queries", 200, "--out", "run")
     printed = command("linf", "demo:mnist", "demo:mnist", *options)[1] + text_of("run/report.html")
     assert "within 200" not in printed and re.search("within (9 to )?1\\d queries", printed)
@@ -126,3 +129,10 @@ def test_the_gate_and_transfers_are_saved(command):
     transfer = json.loads(command("fool", "demo:mnist", *options)[1])["transfer"]
     assert json.loads(Path("fool/run.json").read_text())["replays"] == [transfer]
     assert "also fool demo:mnist" in text_of("fool/report.html")
+
+
+def test_what_a_label_only_model_gives_away_is_by_labels_alone():
+    network = Linear()
+    model = ea.load_model(lambda x: network(x).argmax(1), class_names=4)
+    (case,) = ea.compare(model, IMAGES, None, [ea.Linf()], 50).summary()["worst_case"]
+    assert case["fooled_with_labels"] == case["fooled"] > 0

@@ -74,6 +74,8 @@ def success_against_queries(curves: Mapping[str, Curve], title: str = "") -> Plo
         (line,) = axes.step(marks[whole], rates[whole], where="post", gid=name)
         if curve.least_budget < curve.budget:
             axes.step(marks[partial], rates[partial], ":", where="post", color=line.get_color())
+    if any(curve.least_budget < curve.budget for curve in curves.values()):
+        axes.plot([], [], ":", color="grey", gid="some searches were cut off")
     budget = max(curve.budget for curve in curves.values())
     axes.set(xscale="log", ylim=(-2, 102))
     if budget < 10:  # too few for a second power of ten

@@ -63,7 +63,7 @@ class CompareRun:
                 )
             with warnings.catch_warnings():
                 for entry in self.entries:
-                    self.trials.append(self._try(name, model, source, entry, folder))
+                    self.trials.append(self._titled(self._try(name, model, source, entry, folder)))
                     if self.trials[-1].result:  # every trial would repeat the first one's warning
                         warnings.simplefilter("ignore", EvoAttackWarning)
         if not any(trial.result for trial in self.trials):
@@ -84,7 +84,7 @@ class CompareRun:
         self, name: str, model: Model, source: ImageSource, entry: Entry, folder: RunFolder | None
     ) -> Trial:
         settings, place = self.settings, len(self.trials)
-        trial = Trial(name, entry, self._title(name, entry))
+        trial = Trial(name, entry)
         stem = file_stem(f"{entry.name}, {entry.method.threat} {entry.sees}").lower()
         part = f"{place + 1:02d}-{stem}"
         if part in self._skipped:
@@ -105,7 +105,7 @@ class CompareRun:
 
         def report(now: Progress) -> None:
             if self.progress:
-                status = f"{trial.title}, {entry.method.threat}: {now.status}"
+                status = f"{entry.title}, {entry.method.threat}: {now.status}"
                 self.progress(Progress((place + now.fraction) / total, status))
 
         run = None
@@ -120,12 +120,12 @@ class CompareRun:
                 folder.update(skipped=self._skipped)
             return replace(trial, skipped=str(error), sent=self._skipped[part][1])
 
-    def _title(self, name: str, entry: Entry) -> str:
-        def key(own: Entry) -> tuple[str, str, str]:
-            return own.title, own.sees, own.method.threat
+    def _titled(self, trial: Trial) -> Trial:
+        def key(own: Trial) -> tuple[str, ...]:
+            return own.model, own.entry.title, own.sees, own.entry.method.threat
 
-        twins = sum(trial.model == name and key(trial.entry) == key(entry) for trial in self.trials)
-        return f"{entry.title} #{twins + 1}" if twins else entry.title
+        twins = sum(key(earlier) == key(trial) for earlier in self.trials)
+        return replace(trial, title=trial.entry.title + (f" #{twins + 1}" if twins else ""))
 
     def _sent_later(self, folder: RunFolder | None) -> int:
         """On resuming: what the trials after this one have already taken of `max_queries`."""
@@ -162,7 +162,7 @@ def _had_a_run(folder: RunFolder, place: int) -> bool:
 def _by_image(case: WorstCase) -> Iterator[dict[str, object]]:
     def title(trial: Trial) -> str:
         bound = f" under {trial.entry.method.threat}" if trial in case.tighter else ""
-        return f"{trial.title} with {trial.entry.sees}{bound}"
+        return f"{trial.title} with {trial.sees}{bound}"
 
     first, trials = case.results[0], case.trials + case.tighter
     for place, status in enumerate(case.statuses()):

@@ -37,10 +37,19 @@ class Trial:
 
     model: str
     entry: Entry
-    title: str
+    title: str = ""
     result: Result | None = None
     skipped: str | None = None
     sent: int = 0
+
+    @property
+    def sees(self) -> str:
+        """What its search saw, which is less than the entry's if the model tells less."""
+        result = self.result
+        hidden = result and (
+            result.settings["access"] == "label" or result.confidence.isnan().all()
+        )
+        return "labels" if hidden and self.entry.sees == "scores" else self.entry.sees
 
     @property
     def overhead(self) -> dict[str, int]:
@@ -54,7 +63,7 @@ class Trial:
             "family": self.entry.family,
             "threat": self.entry.method.threat,
             "method": self.title,
-            "sees": self.entry.sees,
+            "sees": self.sees,
             **{name: figures.get(name) for name in _FROM_SUMMARY},
             "queries": self.sent - sum(self.overhead.values()),
             "skipped": self.skipped,
@@ -85,7 +94,7 @@ class WorstCase:
 
     def fooled(self, *sees: str) -> Tensor | None:
         """Per image, by this bound's methods that see these things; None if there are none."""
-        chosen = [t.result.success for t in self.trials if t.result and t.entry.sees in sees]
+        chosen = [t.result.success for t in self.trials if t.result and t.sees in sees]
         return _any(chosen) if chosen else None
 
     def statuses(self) -> list[Status]:

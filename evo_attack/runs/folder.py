@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import os
 import platform
 import re
@@ -125,10 +126,14 @@ class RunFolder:
             if key in now and was[key] != now[key]
         ]
         if differences:
+            first = record.get("images", {}).get("first")
             raise AnotherRun(
                 f"{self.path} holds another run, and is never overwritten: {listed(differences)}."
+                + (f" That run took the first {first} images (--first {first})." if first else "")
             )
         if not self.finished:
+            if "identity" in record:
+                logging.getLogger("evo_attack").info("Going on with the run in %s.", self.path)
             self.update(identity=identity, state="running")
             self.begun = True
 

@@ -157,3 +157,11 @@ def test_the_command(command):
     assert "1 (kept)" in command("train", "demo:mnist", "demo:mnist", *options)[1]
     code, printed, _ = command("fgsm", "robust", "demo:mnist", "--json")
     assert code == 0 and json.loads(printed)["clean_accuracy"] > 0.9
+
+
+def test_zero_gradients_are_no_accuracy_under_attack():
+    model = linear()
+    model.network.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 99).round() / 99)
+    method = ea.Training("plain", eps=0.3, epochs=3, learning_rate=0.03, judging_steps=2)
+    summary = ea.train(model, *two_features(), method).summary()
+    assert summary["clean_accuracy"] > 0.85 and summary["pgd_accuracy"] == 0
