@@ -64,9 +64,12 @@ class Classes:
         found = {text: self._index(text, all_named, where) for text in distinct}
         return [found[text] for text in written]
 
-    def all_named(self, written: Iterable[str]) -> bool:
-        """Whether each of these is a word that names a class."""
-        return all(_key(text) in self._lookup and not _NUMBER.fullmatch(text) for text in written)
+    def has_word(self, text: str) -> bool:
+        """Whether this names a class, and is no number."""
+        return _key(text) in self._lookup and not _NUMBER.fullmatch(text)
+
+    def knows(self, text: str) -> bool:
+        return _key(text) in self._lookup or bool(_NUMBER.fullmatch(text))
 
     @property
     def are_words(self) -> bool:

@@ -31,7 +31,7 @@ def looks_like_url(text: str) -> bool:
 
 def without_url_credentials(text: str) -> str:
     """The text, less the user, password and query of anything in it that may be a URL."""
-    for form in (*_USERS, *_QUERIES):
+    for form in _USERS * ("@" in text) + _QUERIES * ("?" in text):
         text = re.sub(form, rf"\1{MASK}", text, flags=re.IGNORECASE)
     return text
 

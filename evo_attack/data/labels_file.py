@@ -6,7 +6,6 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -109,7 +108,7 @@ def _label_column(path: Path, table: _Table, classes: Classes, meant: bool) -> i
     """The one column that can hold the labels, or any of several that agree."""
     filled = [column for column, heading in enumerate(table.headings) if heading]
     others = [column for column in filled if column != table.file_column]
-    named = [column for column in others if classes.all_named(table.cells(column))]
+    named = [column for column in others if all(map(classes.has_word, table.cells(column)))]
     columns = table.label_columns
     if not columns or _heading(table.headings[columns[0]]) not in _LABEL_HEADINGS[0]:
         columns = columns + named
@@ -121,10 +120,11 @@ def _label_column(path: Path, table: _Table, classes: Classes, meant: bool) -> i
             f"{listed([table.headings[column] for column in others])}: if one of them holds the "
             "labels, rename it to `label`."
         )
-    readings = {}
-    for column in columns:
-        with suppress(InputError):  # such as a category that is no class of this model
-            readings[column] = tuple(classes.indices(table.cells(column), str(path)))
+    readings = {
+        column: tuple(classes.indices(table.cells(column), str(path)))
+        for column in columns
+        if any(map(classes.knows, table.cells(column)))  # a category may be no class of this model
+    }
     if len(set(readings.values())) > 1:
         raise InputError(
             f"{path} has columns that give different labels: "

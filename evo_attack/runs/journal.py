@@ -95,7 +95,7 @@ class Journal(Recorder):
 
     def save_latest_as_probes(self) -> None:
         if self._latest:
-            save_probes(self.folder, LATEST, Probes.of(*(part[-2:] for part in self._latest)))
+            save_probes(self.folder, LATEST, Probes.of(*self._latest))
 
     def flush(self) -> None:
         self.save_latest_as_probes()

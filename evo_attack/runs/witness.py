@@ -19,7 +19,7 @@ from evo_attack.randomness import private_global_generators
 from evo_attack.recorder import Recorder
 from evo_attack.runs.executors import Bench, Executor, Job
 from evo_attack.runs.fingerprints import has_known_weights
-from evo_attack.runs.folder import WITNESS, AnotherRun, RunFolder
+from evo_attack.runs.folder import CHECKPOINTS, WITNESS, AnotherRun, RunFolder
 from evo_attack.runs.probes import (
     LATEST,
     MOST_PROBES,
@@ -50,6 +50,8 @@ def check_same_model(
 ) -> Tally:
     """The cost of all such checks so far. `room` is what `max_queries` has left beside them."""
     first, values = load_probes(folder, WITNESS)
+    if folder and first is None and any(folder.file(CHECKPOINTS).glob("*.safetensors")):
+        raise folder.lost_checkpoint()
     if folder is None or first is None:
         return Tally()
     spent, recorder = values.get("spent", 0), Recorder()

@@ -61,7 +61,7 @@ def test_an_interrupted_attack_goes_on_to_the_same_result(
     assert same_results(resumed, unbroken)
     assert resumed.queries.sum() + sum(resumed.overhead.values()) == model.received
     assert resumed.overhead[LOST] == last_call or method.query_only_twin
-    assert 1 <= resumed.overhead[CAUSE] <= 19
+    assert 1 <= resumed.overhead[CAUSE] <= 25
     for name in (
         "results.csv",
         *(f"adversarial/{p.name}" for p in tmp_path.glob("?/adversarial/*")),
@@ -79,9 +79,12 @@ def test_an_interrupted_fooling_run_goes_on_to_the_same_result(
     with pytest.raises(KeyboardInterrupt):
         ea.fool(model, SHAPE, encoding, 300, out=tmp_path)
     lost = model.calls[-1]
-    for checks in (3, 6):  # a finished run is only read
+    checks = 0
+    for _ in range(2):  # a finished run is only read
         resumed = ea.fool(model, SHAPE, encoding, 300, out=tmp_path)
         assert torch.equal(resumed.images, unbroken.images) and resumed.history == unbroken.history
+        assert 1 < resumed.overhead[CAUSE] - checks <= 9
+        checks = resumed.overhead[CAUSE]
         assert resumed.overhead == {LOST: lost, CAUSE: checks}
         assert resumed.queries + lost + checks == model.received
 

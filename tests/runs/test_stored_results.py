@@ -172,12 +172,13 @@ def test_a_finished_run_is_never_harmed(tmp_path, kind):
     assert contents(tmp_path) == before and RunFolder(tmp_path).record()["state"] == "finished"
 
 
-def test_finished_units_of_an_interrupted_run_are_kept_too(tmp_path):
+@pytest.mark.parametrize("lost", ["unit-0", "witness"])
+def test_finished_units_of_an_interrupted_run_are_kept_too(tmp_path, lost):
     run = partial(ea.attack, Linear(), IMAGES, None, ea.Linf(), 30, unit_size=4, out=tmp_path)
     with pytest.raises(KeyboardInterrupt):
         run(progress=stop_at(0.8))
     table = (tmp_path / "results.csv").read_bytes()
-    (tmp_path / "checkpoint/unit-0.safetensors").unlink()
+    (tmp_path / f"checkpoint/{lost}.safetensors").unlink()
     with pytest.raises(ea.InputError, match="lost files"):
         run()
     assert (tmp_path / "results.csv").read_bytes() == table
