@@ -8,7 +8,7 @@ from torch import Tensor
 from evo_attack.answers import ABSENT, Answers
 
 USUAL_SPREAD = 10.0
-"""Between the first and the fifth logit of a trained network."""
+"""From a trained network's top logit to its middle one, with ten classes or a thousand."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Goal:
 
     def scaled_to(self, clean: Answers) -> "Goal":
         top = clean.scores.where(clean.shown, clean.scores.amax(1, keepdim=True))
-        top = top.gather(1, clean.scores.topk(min(5, top.shape[1])).indices)
+        classes = top.shape[1]
+        top = top.gather(1, clean.scores.topk(max(min(5, classes), classes // 2)).indices)
         spread = top.amax(1) - top.amin(1)
         return replace(self, sharpness=(USUAL_SPREAD / spread).where(spread > 1e-20, 1))
 

@@ -46,7 +46,9 @@ def main(
     pgd = ea.attack(
         trained.model, test, None, ea.PGD(method.eps, 50, restarts), first=first
     ).summary()
-    rates = fgsm["clean_accuracy"], fgsm["robust_accuracy"], pgd["robust_accuracy"]
+    # Plain accuracy under each attack, as papers give it: inconclusive images count as right.
+    under_attack = ((run["correct"] - run["fooled"]) / run["images"] for run in (fgsm, pgd))
+    rates = fgsm["clean_accuracy"], *under_attack
     print_table(
         ["Mode", "eps", "Clean", "FGSM", f"PGD-50, {restarts} starts"],
         [[method.mode, method.eps, *(f"{rate:.2%}" for rate in rates)]],

@@ -1,4 +1,4 @@
-"""The six promises, held against every method."""
+"""The six promises, and the need for evidence, held against every method."""
 
 import copy
 import gc

@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import evo_attack as ea
+from evo_attack.answers import Reading
+from evo_attack.goals import Goal
 from evo_attack.results import Detail
 from evo_attack.runs.comparison import CUT_OFF, worst_cases
 from tests.toys import SHAPE, Linear, random_images
@@ -208,6 +210,13 @@ def test_the_scale_of_the_logits_does_not_weaken_an_attack(method, target):
     assert wide.success.any()
     assert min(narrow.success.sum(), tiny.success.sum()) >= 0.95 * wide.success.sum() - 1
     assert isinstance(method, ea.FGSM | ea.LBFGS) or torch.equal(wide.success, tiny.success)
+
+
+@pytest.mark.parametrize(("classes", "deviation"), [(10, 7), (1000, 3)])
+def test_the_logits_of_a_usual_network_are_left_much_as_they_are(classes, deviation):
+    logits = deviation * torch.randn(99, classes, generator=torch.Generator().manual_seed(0))
+    goal = Goal(logits.argmax(1), targeted=False).scaled_to(Reading("logits").read(logits))
+    assert 0.8 < goal.sharpness.median() < 1.25
 
 
 METHODS = [

@@ -43,6 +43,7 @@ class CompareRun:
         self.subjects, self.entries, self.target = subjects, entries, target
         self.settings, self.engine, self.progress = settings, engine, progress
         self.trials: list[Trial] = []
+        # By part: why it was skipped, and what finding that out has cost.
         self._skipped: dict[str, tuple[str, int]] = {}
 
     def run(self, folder: RunFolder | None, given: dict[str, Any]) -> Comparison:
@@ -87,17 +88,17 @@ class CompareRun:
         trial = Trial(name, entry)
         stem = file_stem(f"{entry.name}, {entry.method.threat} {entry.sees}").lower()
         part = f"{place + 1:02d}-{stem}"
-        if part in self._skipped:
-            return replace(trial, skipped=self._skipped[part][0], sent=self._skipped[part][1])
         saved = folder is not None and folder.file(f"{part}/run.json").exists()
+        reason, wasted = self._skipped.get(part, (None, 0))
+        if folder and folder.finished and reason and not saved:
+            return replace(trial, skipped=reason, sent=wasted)
         if entry.labels_only:
             settings = replace(settings, access="label", confidence=None)
         if settings.max_queries is not None:
-            left = (
-                settings.max_queries - sum(t.sent for t in self.trials) - self._sent_later(folder)
-            )
+            spent = wasted + sum(earlier.sent for earlier in self.trials) + self._sent_later(folder)
+            left = settings.max_queries - spent
             if not saved and (left <= 0 or (folder and folder.finished)):
-                return replace(trial, skipped=CUT_OFF)
+                return replace(trial, skipped=CUT_OFF, sent=wasted)
             settings = replace(settings, max_queries=max(left, 1))
         if folder and folder.finished and not saved and _had_a_run(folder, place):
             raise folder.lost_checkpoint()
@@ -113,9 +114,9 @@ class CompareRun:
             run = AttackRun(model, source, entry.method, self.target, settings, self.engine, report)
             run.shares_max_queries = True
             with run_folder(folder.path / part if folder else None, "attack") as own_folder:
-                return replace(trial, result=run.run(own_folder, None), sent=run.sent)
+                return replace(trial, result=run.run(own_folder, None), sent=wasted + run.sent)
         except Unsupported as error:
-            self._skipped[part] = str(error), run.sent if run else 0
+            self._skipped[part] = str(error), wasted + (run.sent if run else 0)
             if folder:
                 folder.update(skipped=self._skipped)
             return replace(trial, skipped=str(error), sent=self._skipped[part][1])
