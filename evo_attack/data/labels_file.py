@@ -120,6 +120,8 @@ def _label_column(path: Path, table: _Table, classes: Classes, meant: bool) -> i
             f"{listed([table.headings[column] for column in others])}: if one of them holds the "
             "labels, rename it to `label`."
         )
+    if len(set(columns)) == 1:
+        return columns[0]
     readings = {
         column: tuple(classes.indices(table.cells(column), str(path)))
         for column in columns

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from evo_attack.answers import Reading, discrepancy, unit_of
 from evo_attack.data.pictures import read_png
@@ -35,6 +36,8 @@ from evo_attack.tally import Tally
 CAUSE = "checking the model on resuming"
 NOISE_ALLOWANCE = 4
 """How many times further a random model's answers may lie from the saved ones than from its own."""
+MOST_ROUNDS = 4
+"""One round may show little noise by chance."""
 
 
 class _Check(NamedTuple):
@@ -112,12 +115,21 @@ def _answers_alike(bench: Bench, check: _Check) -> bool | None:
             fresh = oracle.outputs(images).cpu()
             if fresh.shape != saved.shape:
                 return False
-            change = discrepancy(saved, fresh, unit)
-            if (same := bool((change <= oracle.rounding).all())) or check.steady:
-                return same
-            rounds = math.ceil(MOST_PROBES / len(images))
-            again = oracle.outputs(images.repeat(rounds, 1, 1, 1), alone=True).cpu()
+            same = bool((discrepancy(saved, fresh, unit) <= oracle.rounding).all())
+            return same or (not check.steady and _within_noise(oracle, images, saved, fresh, unit))
     except QueriesExhausted:
         return None if oracle.answered == 0 else False
-    noise = discrepancy(fresh.repeat(rounds, 1), again, unit)
-    return bool(change.square().mean() <= NOISE_ALLOWANCE**2 * noise.square().mean())
+
+
+def _within_noise(
+    oracle: Oracle, images: Tensor, saved: Tensor, fresh: Tensor, unit: float
+) -> bool:
+    """Whether the model disagrees with itself about as much as with the saved answers."""
+    copies = math.ceil(MOST_PROBES / len(images))
+    images, saved, fresh = (torch.cat([part] * copies) for part in (images, saved, fresh))
+    for _ in range(MOST_ROUNDS):
+        earlier, fresh = fresh, oracle.outputs(images, alone=True).cpu()
+        change, noise = (discrepancy(other, fresh, unit).norm() for other in (saved, earlier))
+        if change <= NOISE_ALLOWANCE * noise:
+            return True
+    return False

@@ -57,7 +57,7 @@ def test_an_attacks_numbers_are_those_of_its_table(browser, tmp_path):
     fooled = [row for row in rows if row["status"] == "fooled"]
     figures = dict(table(page, "Success"))
     assert figures["Fooled"] == f"{len(fooled)} of 40 ({len(fooled) / 40:.1%})"
-    assert figures["Queries"] == f"{sum(int(row['queries']) for row in rows):,}"
+    assert figures["Queries in all"].startswith(f"{sum(int(row['queries']) for row in rows):,} in")
     for name, counts, _ in table(page, "Results per class"):
         totals = [sum(row["label_name"] == name for row in some) for some in (fooled, rows)]
         assert name in HOSTILE and counts.startswith("{} of {} ".format(*totals))

@@ -128,7 +128,8 @@ def test_an_edited_function_is_refused_and_a_random_one_is_not(tmp_path):
     ea.attack(lambda x: network(x), IMAGES, budget=9, out=tmp_path / "a")
     with pytest.raises(ea.InputError, match="model has changed"):
         ea.attack(lambda x: network(1 - x), IMAGES, budget=9, out=tmp_path / "a")
-    for _ in range(2):
+    for seed in range(9):
+        torch.manual_seed(seed)
         noisy = ea.attack(lambda x: torch.randn(len(x), 3), IMAGES, budget=9, out=tmp_path / "b")
     assert set(noisy.overhead) == {CAUSE}
 
