@@ -94,7 +94,7 @@ class Reading:
             return
         logarithms = _look_like_distributions(outputs.exp()) & (outputs.shape[1] > 1)
         broken = ~outputs.isfinite().all(1) & ~logarithms
-        self._may_be_probabilities &= bool((_are_shares(outputs) | broken).all())
+        self._may_be_probabilities &= bool((are_shares(outputs) | broken).all())
         self._may_be_logarithms &= bool((logarithms | broken).all())
 
     def read(self, outputs: Tensor) -> Answers:
@@ -122,7 +122,7 @@ def discrepancy(first: Tensor, second: Tensor, unit: float) -> Tensor:
         logarithms = torch.cat([1 - both, both], 1).clamp(min=1e-3).log()
     else:
         logarithms = both.clamp(min=_LEAST_PROBABILITY).log()
-    shares = _are_shares(both).view(2, -1, 1).all(0).repeat(2, 1)
+    shares = are_shares(both).view(2, -1, 1).all(0).repeat(2, 1)
     scores = logarithms.where(shares, both).nan_to_num(ABSENT, -ABSENT, ABSENT)
     first, second = scores.split(len(first))
     top, classes = first.topk(2)
@@ -135,13 +135,14 @@ def unit_of(outputs: Tensor) -> float:
     return float((10 * outputs.nan_to_num(0, 0, 0).abs().amax()).clamp(0.05, 1))
 
 
-def _are_shares(outputs: Tensor) -> Tensor:
+def are_shares(outputs: Tensor) -> Tensor:
+    """Per row, whether all its numbers lie within [0, 1]."""
     return ((outputs >= 0) & (outputs <= 1 + 1e-6)).all(1)
 
 
 def _look_like_distributions(outputs: Tensor) -> Tensor:
     """Per row: perhaps rounded, or with all but its top classes set to zero."""
-    in_range, columns = _are_shares(outputs), outputs.shape[1]
+    in_range, columns = are_shares(outputs), outputs.shape[1]
     total, shown = outputs.sum(1), (outputs > 0).sum(1)
     rounding = 0.011 + 0.005 * shown
     complete = total >= 1 - rounding

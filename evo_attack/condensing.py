@@ -9,6 +9,8 @@ import math
 import torch
 from torch import Tensor
 
+from evo_attack.answers import are_shares
+
 TOP = 5
 FEW_CLASSES = 16
 """Answers of up to so many numbers are kept whole."""
@@ -21,8 +23,7 @@ def condensed(outputs: Tensor, focus: Tensor) -> Tensor:
     classes = torch.cat([classes, focus[:, None]], 1)
     mean = outputs.scatter(1, classes, 0).sum(1, keepdim=True) / others
     soft_mean = outputs.scatter(1, classes, -math.inf).logsumexp(1, keepdim=True) - others.log()
-    are_shares = (outputs.amin(1, keepdim=True) >= 0) & (top[:, :1] <= 1 + 1e-6)
-    shared = mean.where(are_shares, soft_mean).minimum(top[:, -1:])
+    shared = mean.where(are_shares(outputs)[:, None], soft_mean).minimum(top[:, -1:])
     return torch.cat([outputs.gather(1, classes), shared, classes.int().view(outputs.dtype)], 1)
 
 

@@ -185,10 +185,8 @@ class Result(Rows, Showable):
     def summary(self) -> dict[str, Any]:
         """Plain numbers, each rate beside its counts. A rate of nothing is None."""
         success, errors = self.success, self.has_status(Status.ERROR)
-        doubtful, (least_budget, budget) = (
-            self.has_status(Status.INCONCLUSIVE),
-            self.budgets_reached,
-        )
+        doubtful = self.has_status(Status.INCONCLUSIVE)
+        least_budget, budget = self.budgets_reached
 
         def images(rows: Tensor) -> int:
             return len(self.index[rows].unique())

@@ -45,10 +45,8 @@ def comparison_chapter(folder: RunFolder) -> Chapter:
         sections += _details(folder, own, [t for t in trials if t["run"]], suffix, len(models))
     if summary["total_queries"] is not None:  # which format 1 did not save
         sections.append(Section("Cost", columns=("Measure", "Value"), rows=query_rows(summary)))
-    verdict, findings = (
-        list(_verdict(cases, models, budget)),
-        summary["findings"] + summary["notes"],
-    )
+    verdict = list(_verdict(cases, models, budget))
+    findings = summary["findings"] + summary["notes"]
     return Chapter("Black-box against white-box", verdict, findings, sections, _repeat(folder))
 
 

@@ -278,9 +278,9 @@ class AttackRun:
         return self.source.labels is not None or self.store.accuracy.answered > 0
 
     def _description(self) -> dict[str, Any]:
-        labelled = self._labelled
         return {
             "model": self.model.describe() | self.store.tally.about_model(),
-            "images": self.source.describe() | {"labels": "given" if labelled else "predicted"},
+            "images": self.source.describe()
+            | {"labels": "given" if self._labelled else "predicted"},
             "method": self.method.describe(),
         }

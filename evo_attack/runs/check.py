@@ -54,8 +54,7 @@ def run_check(model: Model, source: ImageSource | None, engine: EngineSettings) 
             # One goes alone, to show a model whose answers depend on the batch.
             second = [_ask(oracle, part).outputs for part in images.tensor_split([1]) if len(part)]
             rate = len(images) / (time.perf_counter() - began)
-        before, unit = first.outputs, unit_of(first.outputs)
-        change = discrepancy(before, torch.cat(second), unit)
+        change = discrepancy(first.outputs, torch.cat(second), unit_of(first.outputs))
         repeats = bool((change <= oracle.rounding).all())
         findings = list(_findings(first, repeats))
         correct, queries = None, oracle.sent

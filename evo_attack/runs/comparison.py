@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evo_attack.methods.line_up import Entry
 from evo_attack.results import Detail, Result, Status, wilson_interval
+from evo_attack.runs.verdicts import first_that_holds
 from evo_attack.showing import Showable
 
 CUT_OFF = "max_queries ran out before its turn."
@@ -110,7 +111,7 @@ class WorstCase:
             Status.INCONCLUSIVE: torch.ones_like(doubted),
         }
         statuses = list(holding)
-        return [statuses[at] for at in torch.stack([*holding.values()]).byte().argmax(0).tolist()]
+        return [statuses[at] for at in first_that_holds(list(holding.values()))]
 
     def summary(self) -> dict[str, Any]:
         results, method, statuses = self.results, self.first.entry.method, self.statuses()

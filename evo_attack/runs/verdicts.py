@@ -55,17 +55,18 @@ def of_failures(referee: Referee, kind: type[Search], cut: Detail) -> list[Rule]
 
 def decide(rules: list[Rule]) -> tuple[list[Status], list[str]]:
     """Each row's status and detail, from the first rule that holds for it."""
-    chosen = torch.stack([holds for holds, _, _ in rules]).byte().argmax(0).tolist()
+    chosen = first_that_holds([holds for holds, _, _ in rules])
     return [rules[place][1] for place in chosen], [rules[place][2].value for place in chosen]
+
+
+def first_that_holds(conditions: list[Tensor]) -> list[int]:
+    return torch.stack(conditions).byte().argmax(0).tolist()
 
 
 def distrusting(rows: Rows, doubts: list[tuple[Tensor, Detail]]) -> Rows:
     """The rows, with each robust one that a doubt applies to made inconclusive."""
-    status, detail, robust = (
-        list(rows.status),
-        list(rows.detail),
-        rows.has_status(Status.BUDGET_SPENT),
-    )
+    status, detail = list(rows.status), list(rows.detail)
+    robust = rows.has_status(Status.BUDGET_SPENT)
     for applies, reason in reversed(doubts):
         for place in (applies & robust).nonzero()[:, 0].tolist():
             status[place], detail[place] = Status.INCONCLUSIVE, reason.value

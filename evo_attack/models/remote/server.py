@@ -99,19 +99,18 @@ class Server(Backend):
                     "shape, layout, datatype and input_name."
                 ) from None
             return self._ask(batch, resend)
-        scrubbed = self.scrubbed
         try:
             decoded = protocol.decode(reply)
         except ModelError as error:
-            raise ModelError(scrubbed(str(error))) from None
+            raise ModelError(self.scrubbed(str(error))) from None
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise ModelError(
-                scrubbed(f"The server's reply is not laid out as scores ({described(error)}).")
+                self.scrubbed(f"The server's reply is not laid out as scores ({described(error)}).")
             ) from None
         if self._answered and decoded.version != self._version:
             versions = f"{self._version!r:.40} to {decoded.version!r:.40}"
             raise ModelError(
-                scrubbed(f"The model's version changed from {versions} during the run.")
+                self.scrubbed(f"The model's version changed from {versions} during the run.")
             )
         self._answered, self._version = True, decoded.version
         return [(count, decoded.outputs)]
