@@ -1,5 +1,6 @@
 """What tells whether a run to be resumed still has the same model and images."""
 
+import dis
 import sys
 import zlib
 from contextlib import suppress
@@ -95,9 +96,12 @@ def _code_checksum(function: object, seen: set[CodeType], with_values: bool) -> 
         named = (function.__globals__.get(name) for name in code.co_names)
         parts += [value for value in named if callable(value)]
     parts += function.__defaults__ or ()
-    for cell in function.__closure__ or ():
+    # What the function assigns to, such as a counter, is its state and no setting.
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    assigned = {step.argval for step in steps if step.opname == "STORE_DEREF"}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # a variable that has no value yet
-            parts.append(cell.cell_contents)
+            parts += [] if name in assigned else [cell.cell_contents]
     text += [repr(part) for part in parts if with_values and isinstance(part, Real | str)]
     own = (part for part in parts if getattr(part, "__module__", None) == function.__module__)
     text += [str(_code_checksum(part, seen, with_values)) for part in own]

@@ -147,6 +147,17 @@ def test_other_starting_weights_or_operators_are_refused(tmp_path):
         run(customise=scaling(0.9))
 
 
+def test_a_customise_that_keeps_count_is_still_the_same(tmp_path):
+    calls = 0
+
+    def counting(_):
+        nonlocal calls
+        calls += 1
+
+    run = partial(ea.attack, Linear(), IMAGES, budget=20, out=tmp_path, customise=counting)
+    assert same_results(run(), run()) and calls == 1
+
+
 RUNS = {
     "attack": lambda model, out: ea.attack(model, IMAGES, None, ea.Linf(), 30, out=out),
     "patch": lambda model, out: ea.attack(model, IMAGES, None, ea.UniversalPatch(0.2, 9), out=out),
