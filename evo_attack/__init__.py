@@ -4,20 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from evo_attack.errors import EvoAttackError, EvoAttackWarning, InputError, ModelError
-from evo_attack.methods import (
-    FGSM,
-    L2,
-    LBFGS,
-    PGD,
-    Linf,
-    Patch,
-    Pixel,
-    SparsePGD,
-    Training,
-    UniversalPatch,
-)
-from evo_attack.methods.encodings import CPPN, Direct
-from evo_attack.methods.line_up import Threats
+from evo_attack.fooling.encodings import CPPN, Direct
+from evo_attack.methods.query_only import L2, Linf, Patch, Pixel
+from evo_attack.methods.suites import Threats
+from evo_attack.methods.with_gradients import FGSM, LBFGS, PGD, SparsePGD, UniversalPatch
+from evo_attack.whitebox.training_settings import Training
 
 if TYPE_CHECKING:
     from evo_attack.api import (
@@ -31,14 +22,14 @@ if TYPE_CHECKING:
         train,
         write_report,
     )
-    from evo_attack.fooling_results import Fooled
     from evo_attack.models.loading import load_model
     from evo_attack.models.model import Model
-    from evo_attack.results import Result, Status
+    from evo_attack.results.attack import Result, Status
+    from evo_attack.results.fooling import Fooled
 
 # These import torch, so each is fetched when it is first used.
 _HOMES = {
-    "Fooled": "fooling_results",
+    "Fooled": "results.fooling",
     "check": "api",
     "compare": "api",
     "fool": "api",
@@ -47,8 +38,8 @@ _HOMES = {
     "train": "api",
     "replay": "api",
     "Model": "models.model",
-    "Result": "results",
-    "Status": "results",
+    "Result": "results.attack",
+    "Status": "results.attack",
     "attack": "api",
     "load_images": "api",
     "load_model": "models.loading",

@@ -4,45 +4,45 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from deap.base import Toolbox
 from torch import Tensor
 
-from evo_attack.classes import Classes
 from evo_attack.data.arrays import held_in_memory
+from evo_attack.data.classes import Classes
 from evo_attack.data.datasets import DatasetSource
+from evo_attack.data.image_format import ImageFormat
 from evo_attack.data.loading import open_images
 from evo_attack.data.sampling import Selection
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, require_integer
-from evo_attack.fooling_results import Fooled
-from evo_attack.image_format import ImageFormat
-from evo_attack.methods import Method, Pixel, Training, UniversalPatch
-from evo_attack.methods.encodings import Direct, Encoding
-from evo_attack.methods.line_up import Entry, Threats
+from evo_attack.executors import shared_workers
+from evo_attack.executors.progress import OnProgress
+from evo_attack.fooling.encodings import Direct, Encoding
+from evo_attack.methods.base import Method
+from evo_attack.methods.query_only import Pixel
+from evo_attack.methods.suites import Entry, Threats
+from evo_attack.methods.with_gradients import UniversalPatch
 from evo_attack.models.loading import load_model
 from evo_attack.models.model import Model
 from evo_attack.randomness import private_global_generators
-from evo_attack.report.contact_sheet import write_contact_sheet
-from evo_attack.results import Result
-from evo_attack.runs.attack import AttackRun
-from evo_attack.runs.check import Checked, run_check
-from evo_attack.runs.compare import CompareRun
-from evo_attack.runs.comparison import Comparison
-from evo_attack.runs.executors import shared_workers
-from evo_attack.runs.folder import RunFolder, run_folder
-from evo_attack.runs.fooling import chosen_classes, run_fooling
-from evo_attack.runs.fooling_job import FoolingTask
-from evo_attack.runs.patch import PatchRun
-from evo_attack.runs.progress import OnProgress
-from evo_attack.runs.replay import Replayed, run_replay
-from evo_attack.runs.trained import Trained
-from evo_attack.runs.training import TrainingRun
+from evo_attack.report.sheets import write_contact_sheet
+from evo_attack.results.attack import Result
+from evo_attack.results.comparison import Comparison
+from evo_attack.results.fooling import Fooled
+from evo_attack.results.training import Trained
 from evo_attack.settings import Access, AttackSettings, EngineSettings, FoolingLimits
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from evo_attack.storage.folder import RunFolder, run_folder
+from evo_attack.tasks.attack import AttackRun
+from evo_attack.tasks.check import Checked, run_check
+from evo_attack.tasks.compare import CompareRun
+from evo_attack.tasks.fool import chosen_classes, run_fooling
+from evo_attack.tasks.fool_job import FoolingTask
+from evo_attack.tasks.patch import PatchRun
+from evo_attack.tasks.replay import Replayed, run_replay
+from evo_attack.tasks.train import TrainingRun
+from evo_attack.whitebox.training_settings import Training
 
 Shown = TypeVar("Shown", Result, Fooled, Trained, Comparison)
 
@@ -381,8 +381,7 @@ def compare(
         given["target"] = target if isinstance(target, str | int) else None
         run = CompareRun(subjects, entries, target, settings, engine, progress)
         comparison = run.run(folder, given)
-    trials = [replace(t, result=t.result and _with_plot(t.result)) for t in comparison.trials]
-    return _presented(replace(comparison, trials=trials))
+    return _presented(comparison)
 
 
 def write_report(run: str | Path) -> Path:
@@ -395,17 +394,7 @@ def write_report(run: str | Path) -> Path:
 def _presented(result: Shown) -> Shown:
     if result.folder:
         write_report(result.folder)
-    return _with_plot(result)
-
-
-def _with_plot(result: Shown) -> Shown:
-    return replace(result, plotter=_plot)
-
-
-def _plot(result: Any) -> "Figure":
-    from evo_attack.report.of_results import plot_of
-
-    return plot_of(result)
+    return result
 
 
 def _open(images: Any, labels: Any, model: Model, selection: Selection) -> ImageSource:

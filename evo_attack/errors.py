@@ -1,9 +1,12 @@
 """What the package raises and warns, and the checks that settings share."""
 
+import importlib
+import warnings
 from collections.abc import Collection, Sequence
 from numbers import Integral
+from types import ModuleType
 
-from evo_attack.masking import without_url_credentials
+from evo_attack.redaction import without_url_credentials
 
 
 class EvoAttackError(Exception):
@@ -22,6 +25,10 @@ class Unsupported(InputError):
     """A method needs more than the model tells. A comparison skips it."""
 
 
+class NoGradients(Unsupported):
+    """A backward pass failed. The message is the reason alone."""
+
+
 class ModelError(EvoAttackError, RuntimeError):
     """The model failed while it was being asked."""
 
@@ -32,6 +39,10 @@ class QueriesExhausted(Exception):
 
 class EvoAttackWarning(UserWarning):
     """Something that puts a run's figures in doubt."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, EvoAttackWarning, stacklevel=2)
 
 
 def require_integer(name: str, value: object, least: int = 1) -> None:
@@ -62,3 +73,12 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "failed to allocate")
     named = "MemoryError" in type(error).__name__ or any(p in str(error).lower() for p in phrases)
     return named or is_out_of_memory(error.__cause__)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {module} (the `{extra}` extra). Install it: pip install {module}"
+        ) from error

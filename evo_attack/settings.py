@@ -1,9 +1,11 @@
 """Settings that every method shares. Nothing here imports torch."""
 
+import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from evo_attack.errors import InputError, require_choice, require_integer
 
@@ -197,3 +199,15 @@ class FoolingLimits:
         if self.budget is not None or self.generations is not None:
             return self
         return FoolingLimits(40_000, None, self.confidence or 0.9999, self.max_queries)
+
+
+def read_toml(path: Path, known: Sequence[str]) -> dict[str, Any]:
+    """Keys may be spelt as options are, with hyphens. An unknown one is an error."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path} as UTF-8 TOML: {error}") from None
+    settings = {key.replace("-", "_").lower(): value for key, value in table.items()}
+    for key in settings.keys() - set(known):
+        raise InputError(f"{path} has the unknown key {key!r}. Known: {', '.join(known)}.")
+    return settings

@@ -20,7 +20,7 @@ from racing import Race, fastest_peer
 from torch import Tensor
 
 import evo_attack as ea
-from evo_attack.methods import Method
+from evo_attack.methods.base import Method
 from evo_attack.models.session import Session
 
 HEADINGS = (

@@ -21,7 +21,7 @@ from deap import base, tools
 import cppn
 import evo_attack as ea
 from cppn.population import INPUTS, OUTPUTS
-from evo_attack.image_format import Shape
+from evo_attack.data.image_format import Shape
 
 
 @torch.no_grad()
@@ -30,18 +30,18 @@ def stock_deap_rate(model: Plain, shape: Shape, children: int, generations: int)
     toolbox = base.Toolbox()
     toolbox.register("mutate", tools.mutPolynomialBounded, eta=15, low=0.0, up=1.0, indpb=0.1)
     genes = shape[0] * shape[1] * shape[2]
-    brood = [tools.initRepeat(list, random.random, genes) for _ in range(children)]
+    offspring = [tools.initRepeat(list, random.random, genes) for _ in range(children)]
     elites: dict[int, tuple[float, list[float]]] = {}
     began = now()
     for _ in range(generations):
-        scores = model(torch.tensor(brood, device=model.device).view(-1, *shape)).log_softmax(1)
+        scores = model(torch.tensor(offspring, device=model.device).view(-1, *shape)).log_softmax(1)
         for cell, (score, child) in enumerate(
             zip(*(v.tolist() for v in scores.max(0)), strict=True)
         ):
             if cell not in elites or score > elites[cell][0]:
-                elites[cell] = score, brood[child]
+                elites[cell] = score, offspring[child]
         parents = tools.selRandom([genome for _, genome in elites.values()], children)
-        brood = [toolbox.mutate(list(parent))[0] for parent in parents]
+        offspring = [toolbox.mutate(list(parent))[0] for parent in parents]
     return children * generations / (now() - began)
 
 

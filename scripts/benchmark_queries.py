@@ -16,7 +16,8 @@ from peers import PEERS, run_batched_square, run_peer
 from torch import Tensor
 
 import evo_attack as ea
-from evo_attack.methods import METHODS, Method
+from evo_attack.methods import METHODS
+from evo_attack.methods.base import Method
 from evo_attack.settings import Access
 
 MARKS = (50, 100, 200, 250, 400, 500, 1000, 2000, 5000, 10_000, 20_000)

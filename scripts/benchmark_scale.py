@@ -11,10 +11,10 @@ from torch import Tensor
 
 import evo_attack as ea
 from evo_attack.data.pictures import save_png
-from evo_attack.runs.checkpoints import Checkpoint
-from evo_attack.runs.executors import shared_workers
-from evo_attack.runs.journal import Journal
+from evo_attack.executors import shared_workers
 from evo_attack.settings import EngineSettings
+from evo_attack.storage.checkpoints import Checkpoint
+from evo_attack.storage.journal import Journal
 
 app = App(help=__doc__)
 

@@ -24,7 +24,7 @@ def linf_peers(model: Plain, method: ea.FGSM | ea.PGD, example: Tensor) -> dict[
     import torchattacks
     from art.attacks import evasion
 
-    eps, classifier = method.bound / 255, art_classifier(model, example)
+    eps, classifier = method.threat.bound / 255, art_classifier(model, example)
     if isinstance(method, ea.FGSM):
         first, second = torchattacks.FGSM(model, eps), foolbox.attacks.FGSM()
         third = evasion.FastGradientMethod(classifier, eps=eps, batch_size=2**14)

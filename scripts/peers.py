@@ -16,8 +16,8 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 import evo_attack as ea
-from evo_attack.methods import Method
-from evo_attack.models.batching import default_batch_size
+from evo_attack.methods.base import Method
+from evo_attack.models.session import default_batch_size
 
 
 class _Finished(Exception):
@@ -76,7 +76,9 @@ def square(model: nn.Module, method: Method, budget: int) -> Callable[[Tensor, T
     import torchattacks
 
     norm, eps, share = (
-        ("L2", method.bound, 0.1) if method.name == "l2" else ("Linf", method.bound / 255, 0.05)
+        ("L2", method.threat.bound, 0.1)
+        if method.name == "l2"
+        else ("Linf", method.threat.bound / 255, 0.05)
     )
     return torchattacks.Square(model, norm, eps, n_queries=budget, p_init=share)
 

@@ -13,8 +13,7 @@ from peers import PEERS, Outcome, run_batched_square, run_peer
 from torch import Tensor
 
 import evo_attack as ea
-from evo_attack.methods.line_up import Entry
-from evo_attack.models.batching import default_batch_size
+from evo_attack.models.session import default_batch_size
 
 
 class Race(NamedTuple):
@@ -81,7 +80,7 @@ def _peers(race: Race) -> Iterator[tuple[str, Callable[[float], Finish]]]:
     elif isinstance(method, ea.Linf | ea.L2) and not race.alone and race.fooled:
         yield "torchattacks Square", partial(_by_queries, race, run_batched_square)
     elif isinstance(method, ea.Pixel | ea.SparsePGD | ea.Linf | ea.L2) and race.fooled:
-        for name, peer in PEERS[Entry(method).family].items():
+        for name, peer in PEERS[method.threat.name].items():
             yield name, partial(_by_queries, race, partial(run_peer, peer))
 
 

@@ -144,7 +144,7 @@ def test_a_search_without_evidence_is_never_robust(name, cause):
     budget = 2 if cause == "never begun" else BUDGET
     result = run(name, models[cause], images, budget=budget)
     # Zero gradients are an error of their own.
-    is_error = cause != "never begun" and CASES[name][0].query_only_twin
+    is_error = cause != "never begun" and CASES[name][0].needs_gradients
     assert result.status == [ea.Status.ERROR if is_error else ea.Status.INCONCLUSIVE] * 4
     assert result.summary()["robust"] == 0 and all(result.detail)
 

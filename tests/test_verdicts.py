@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import evo_attack as ea
-from evo_attack.answers import Reading
-from evo_attack.goals import Goal
-from evo_attack.results import Detail
-from evo_attack.runs.comparison import CUT_OFF, worst_cases
+from evo_attack.criteria import Goal, WrongClass
+from evo_attack.oracle.answers import OutputKind
+from evo_attack.results.attack import Detail
+from evo_attack.results.comparison import CUT_OFF, worst_cases
 from tests.toys import SHAPE, Linear, random_images
 
 IMAGES = random_images(12) // 2 + 64
@@ -215,7 +215,7 @@ def test_the_scale_of_the_logits_does_not_weaken_an_attack(method, target):
 @pytest.mark.parametrize(("classes", "deviation"), [(10, 7), (1000, 3)])
 def test_the_logits_of_a_usual_network_are_left_much_as_they_are(classes, deviation):
     logits = deviation * torch.randn(99, classes, generator=torch.Generator().manual_seed(0))
-    goal = Goal(logits.argmax(1), targeted=False).scaled_to(Reading("logits").read(logits))
+    goal = Goal.of(WrongClass(), OutputKind("logits").read(logits), labels=logits.argmax(1))
     assert 0.8 < goal.sharpness.median() < 1.25
 
 
@@ -266,9 +266,9 @@ def test_no_image_is_robust_after_a_search_without_an_informative_query(
         assert any(sent != original and answer != first_answer for sent, answer in log)
     if isinstance(method, ea.Linf | ea.FGSM | ea.PGD) and not noise and decimals is None:
         lead = (network.weight - network.weight[result.labels[0]]).detach()
-        optimum = (lead @ (image.flatten() - 128.0) + method.bound * lead.abs().sum(1)).max()
+        optimum = (lead @ (image.flatten() - 128.0) + method.threat.bound * lead.abs().sum(1)).max()
         assert optimum > 0 or not result.success[0]
-        if classes == 2 and method.query_only_twin and optimum > 0:
+        if classes == 2 and method.needs_gradients and optimum > 0:
             assert result.status[0] != ROBUST
 
 

@@ -1,20 +1,20 @@
 """The L2 searches: an evolution strategy that follows estimated slopes, and stock CMA-ES."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from deap import cma
-from torch import Generator, Tensor
+from torch import Tensor
 
 from evo_attack.blackbox.linf import shifted
-from evo_attack.blackbox.strokes import HEIGHT, OWNER, Strokes
-from evo_attack.evolve.operators import brood_size
-from evo_attack.evolve.referee import Referee
-from evo_attack.evolve.search import Search
-from evo_attack.evolve.stock import StockStrategies
-from evo_attack.methods import L2
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.deap_adapters import StockStrategies
+from evo_attack.evolve.operators import offspring_count
+from evo_attack.evolve.search import AttackSearch, Operators
+from evo_attack.proposals.strokes import HEIGHT, OWNER, Strokes
 
 AREA = 0.3
 PROBE_SHARE, LEAST_PROBE_LEVELS = 0.2, 1.2
@@ -46,28 +46,30 @@ def onto_sphere(images: Tensor, directions: Tensor, eps: float) -> Tensor:
     return on_the_grid(fitting).add_(pixels).to(torch.uint8).view_as(images)
 
 
-class SlopeFollowing(Search):
-    """A brood is the parent, then probes around it: the parent plus one stroke's wave each.
+class GradientEstimation(AttackSearch):
+    """A generation is the parent, then probes around it: the parent plus one stroke's wave each.
 
     The probes may pass eps. Their slopes add up to a direction, and the next parent lies along it.
     """
 
     per_search = ("originals", "parent", "direction", "strokes")
 
-    def __init__(self, method: L2, referee: Referee, generator: Generator) -> None:
-        super().__init__(referee, generator)
-        self.eps, self.queries = method.bound, 0
-        self.originals = self.parent = referee.originals[referee.active]
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        super().__init__(evaluator)
+        self.eps, self.queries = evaluator.threat.bound, 0
+        self.originals = self.parent = evaluator.originals
         self.direction = torch.zeros_like(self.parent, dtype=torch.float32)
-        self.strokes = Strokes(self.searches, referee.oracle.shape, generator)
+        self.strokes = Strokes(self.searches, self.shape, self.generator)
         values = AREA * self.parent[0].numel()
         self.probe_length = max(
             PROBE_SHARE * 255 * self.eps, LEAST_PROBE_LEVELS * math.sqrt(values)
         )
-        self.toolbox.register("mutate", self.strokes.draw, area=AREA)
+
+    def operators(self) -> Operators:
+        return {"mutate": partial(self.strokes.draw, area=AREA)}
 
     def generate(self) -> Tensor:
-        strokes = self.toolbox.mutate(5 + brood_size(self.queries // 2, most=27))
+        strokes = self.toolbox.mutate(5 + offspring_count(self.queries // 2, most=27))
         strokes[:, 0, HEIGHT] = 0
         return strokes
 
@@ -98,12 +100,14 @@ class SlopeFollowing(Search):
 class CoarseCma(StockStrategies):
     """DEAP's CMA-ES over a change of 8x8 values per channel, enlarged and scaled to eps."""
 
-    def __init__(self, method: L2, referee: Referee, generator: Generator) -> None:
-        channels, height, width = referee.oracle.shape
-        self.eps = method.bound
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        channels, height, width = evaluator.oracle.shape
+        self.eps = evaluator.threat.bound
         self.coarse = channels, min(height, CMA_SIDE), min(width, CMA_SIDE)
-        super().__init__(referee, generator, genes=math.prod(self.coarse))
-        self.toolbox.register("strategy", lambda genes: cma.Strategy(np.zeros(genes), sigma=1.0))
+        super().__init__(evaluator, genes=math.prod(self.coarse))
+
+    def operators(self) -> Operators:
+        return {"strategy": lambda genes: cma.Strategy(np.zeros(genes), sigma=1.0)}
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         directions = F.interpolate(genes.view(-1, *self.coarse), images.shape[2:], mode="bilinear")

@@ -8,15 +8,14 @@ precisely. The search is won when the radius is down to eps.
 import math
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from evo_attack.blackbox.linf import shifted
-from evo_attack.blackbox.strokes import FLIPS, HEIGHT, OWNER, SIZE, Strokes
-from evo_attack.evolve.operators import brood_size, uniform
-from evo_attack.evolve.referee import Referee
-from evo_attack.evolve.search import Search
-from evo_attack.goals import Goal
-from evo_attack.methods import Linf
+from evo_attack.criteria import Goal
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.operators import offspring_count, uniform
+from evo_attack.evolve.search import AttackSearch, Operators
+from evo_attack.proposals.strokes import FLIPS, HEIGHT, OWNER, SIZE, Strokes
 
 WHOLE_STROKES = 16
 FIRST_AREA, AREA_HALF_LIFE = 0.25, 30
@@ -28,7 +27,7 @@ RADIUS = -1
 """The column that genes have beyond those of a stroke."""
 
 
-class ShrinkingRadius(Search):
+class ShrinkingRadius(AttackSearch):
     """After each success the same pattern is tried at ever longer strides, until one fails.
 
     Attributes:
@@ -38,39 +37,45 @@ class ShrinkingRadius(Search):
 
     per_search = ("signs", "strokes", "radius", "run")
     learns_from_labels = True
-    measure = staticmethod(Goal.margin)
 
-    def __init__(self, method: Linf, referee: Referee, generator: Generator) -> None:
-        super().__init__(referee, generator)
-        shape, self.levels = referee.oracle.shape, method.bound
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        super().__init__(evaluator)
+        shape, self.levels = self.shape, evaluator.threat.bound
+        evaluator.measure = Goal.margin
         self.queries = self.generations = 0
-        self.signs = torch.zeros(self.searches, *shape, dtype=torch.int8, device=generator.device)
-        self.strokes = Strokes(self.searches, shape, generator)
-        self.run = torch.zeros_like(referee.clean_fitness())
+        self.signs = torch.zeros(
+            self.searches, *shape, dtype=torch.int8, device=self.generator.device
+        )
+        self.strokes = Strokes(self.searches, shape, self.generator)
+        self.run = torch.zeros_like(evaluator.clean_fitness())
         self.radius = self.run + torch.inf
         # Values round up at different fractions of a level, so that any radius can be drawn.
-        self.dither = 0.999 * uniform(generator, *shape[1:])
-        self.toolbox.register("mutate", self.strokes.draw)
+        self.dither = 0.999 * uniform(self.generator, *shape[1:])
+
+    def operators(self) -> Operators:
+        return {"mutate": self.strokes.draw}
 
     def generate(self) -> Tensor:
         # Late strokes seldom succeed, so little is lost by trying several at once.
-        brood, lost = brood_size(self.queries // 8, most=8), self.radius.isinf()[:, None]
+        offspring, lost = offspring_count(self.queries // 8, most=8), self.radius.isinf()[:, None]
         if self.queries < WHOLE_STROKES:
-            strokes = self.toolbox.mutate(brood, area=math.inf)
+            strokes = self.toolbox.mutate(offspring, area=math.inf)
         else:
             area = FIRST_AREA / (1 + self.queries / AREA_HALF_LIFE)
-            strokes = self.toolbox.mutate(brood, area=area, flips=FLIP_SHARE)
+            strokes = self.toolbox.mutate(offspring, area=area, flips=FLIP_SHARE)
             strokes[:, :, SIZE].masked_fill_(lost[:, :, None], math.inf)
             strokes[:, :, FLIPS].masked_fill_(lost, 0)
         strokes[:, :, HEIGHT].masked_fill_(self.run[:, None] > 0, 0)
         stride = FIRST_STRIDE / (1 + self.queries / STRIDE_HALF_LIFE) * GROWTH ** self.run[:, None]
         radius = (self.radius[:, None] / stride.exp_()).masked_fill_(lost, self._opening_radius())
-        return torch.cat([strokes, radius.clamp_(min=self.levels)[:, None].expand(-1, brood, 1)], 2)
+        return torch.cat(
+            [strokes, radius.clamp_(min=self.levels)[:, None].expand(-1, offspring, 1)], 2
+        )
 
     def evaluate(self, genes: Tensor) -> Tensor:
         wanted = genes[:, :, HEIGHT] > 0
         wanted[:, 0] = True  # the others would repeat a child that has no stroke
-        return self.referee.evaluate(genes, self.toolbox.render, self.measure, wanted)
+        return self.evaluator.evaluate(genes, self.toolbox.render, wanted)
 
     def _opening_radius(self) -> float:
         """It grows until something fools. If even the largest fails, half the tries are at eps."""

@@ -3,20 +3,20 @@
 import math
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from evo_attack.blackbox.linf import StrokeSearch
-from evo_attack.blackbox.places import Places
-from evo_attack.blackbox.strokes import HEIGHT
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import normal, pick, uniform
-from evo_attack.evolve.referee import Referee
-from evo_attack.methods import Patch
+from evo_attack.evolve.search import Operators
+from evo_attack.proposals.places import Places
+from evo_attack.proposals.strokes import HEIGHT
 
 FIRST_AREA, AREA_HALF_LIFE = 0.4, 40
 SCOUTING = 30
 """Queries during which most generations move the patch. After them, ever fewer do."""
 LEAST_MOVING = 0.1
-GREED = 3.0
+EXPONENT = 3.0
 CENTRE_WEIGHT = 3.0
 NUDGE = 0.3
 PLACE = slice(-2, None)
@@ -40,21 +40,25 @@ def stamp(images: Tensor, signs: Tensor, places: Tensor) -> Tensor:
 class MovingPatch(StrokeSearch):
     per_search = (*StrokeSearch.per_search, "clean", "place", "places")
 
-    def __init__(self, method: Patch, referee: Referee, generator: Generator) -> None:
-        canvas = (referee.oracle.shape[0], method.size, method.size)
-        super().__init__(referee, generator, canvas, centre_weight=0)
-        self.size, self.clean = method.size, referee.clean_fitness()
-        self.places = Places(self.searches, (self.height, self.width), generator, CENTRE_WEIGHT)
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        self.size, self.clean = int(evaluator.threat.bound), evaluator.clean_fitness()
+        canvas = (evaluator.oracle.shape[0], self.size, self.size)
+        super().__init__(evaluator, canvas, centre_weight=0)
+        self.places = Places(
+            self.searches, (self.height, self.width), self.generator, CENTRE_WEIGHT
+        )
         self.place = self.places.draw(1)[:, 0]
-        self.blind, self.moves_owed, self.moving = referee.labels_only, 0.0, False
-        self.toolbox.register("move", self.move)
+        self.blind, self.moves_owed, self.moving = evaluator.labels_only, 0.0, False
+
+    def operators(self) -> Operators:
+        return super().operators() | {"move": self.move}
 
     def area(self) -> float:
         return FIRST_AREA / (1 + (0 if self.blind else self.queries / AREA_HALF_LIFE))
 
     def move(self, places: Tensor, brood: int) -> Tensor:
         """Jumps to promising places, and with time more and more nudges."""
-        jumps = self.places.draw(brood, GREED)
+        jumps = self.places.draw(brood, EXPONENT)
         reach = self.size * NUDGE / math.sqrt(self.height * self.width)
         nudged = (places[:, None] + reach * normal(self.generator, *jumps.shape)).clamp(0, 1)
         share = 0 if self.blind else 0.6 * self.queries / (self.queries + SCOUTING)

@@ -1,26 +1,29 @@
 """The differential evolution of Su, Vargas and Sakurai, and its blind counterpart."""
 
+from functools import partial
+
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
+from evo_attack.criteria import Goal
 from evo_attack.evolve import operators
-from evo_attack.evolve.painting import paint
-from evo_attack.evolve.referee import Referee
-from evo_attack.evolve.search import Search
-from evo_attack.goals import Goal
-from evo_attack.methods import Pixel
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.search import AttackSearch, Operators
+from evo_attack.proposals.painting import paint
 
 
-class RandomPixels(Search):
+class RandomPixels(AttackSearch):
     """Draws every candidate afresh. A genome is (row, column, colour) for each changed pixel."""
 
     learns = False
 
-    def __init__(self, method: Pixel, referee: Referee, generator: Generator) -> None:
-        super().__init__(referee, generator)
-        self.pixels, self.queries = method.pixels, 0
-        self.sides = torch.tensor([self.height, self.width], device=generator.device)
-        self.toolbox.register("initialise", self.initialise)
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        super().__init__(evaluator)
+        self.pixels, self.queries = int(evaluator.threat.bound), 0
+        self.sides = torch.tensor([self.height, self.width], device=self.generator.device)
+
+    def operators(self) -> Operators:
+        return {"initialise": self.initialise}
 
     def initialise(self, count: int) -> Tensor:
         shape = (self.searches, count, self.pixels)
@@ -29,7 +32,7 @@ class RandomPixels(Search):
         return torch.cat([places, colours.clamp(0, 255)], 3).flatten(2)
 
     def generate(self) -> Tensor:
-        return self.toolbox.initialise(operators.brood_size(self.queries))
+        return self.toolbox.initialise(operators.offspring_count(self.queries))
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         genes = genes.view(len(genes), self.pixels, -1).nan_to_num()
@@ -46,13 +49,14 @@ class DifferentialEvolution(RandomPixels):
 
     per_search = ("population", "fitness")
     learns = True
-    measure = staticmethod(Goal.odds)
 
-    def __init__(self, method: Pixel, referee: Referee, generator: Generator) -> None:
-        super().__init__(method, referee, generator)
-        self.size = method.population
-        self.toolbox.register("mutate", operators.mutate_differential, generator=generator)
-        self.toolbox.register("select", operators.select_pairwise)
+    def __init__(self, evaluator: AttackEvaluator, size: int) -> None:
+        super().__init__(evaluator)
+        self.size, evaluator.measure = size, Goal.odds
+
+    def operators(self) -> Operators:
+        mutate = partial(operators.mutate_differential, generator=self.generator)
+        return super().operators() | {"mutate": mutate, "select": operators.select_pairwise}
 
     def generate(self) -> Tensor:
         if self.queries == 0:

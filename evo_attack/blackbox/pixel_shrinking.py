@@ -1,13 +1,12 @@
 """The few-pixel search that goes on after a success, towards the fewest pixels."""
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
+from evo_attack.blackbox.pixel_swaps import FIRST_DRAWS, FewPixels
+from evo_attack.criteria import Goal
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import normal, pick
-from evo_attack.evolve.pixel_swaps import FIRST_DRAWS, FewPixels
-from evo_attack.evolve.referee import Referee
-from evo_attack.goals import Goal
-from evo_attack.methods import Pixel
 
 DROPPED = -1
 
@@ -23,10 +22,10 @@ class ShrinkingPixels(FewPixels):
     """
 
     per_search = (*FewPixels.per_search, "needed")
-    measure = staticmethod(Goal.margin)
 
-    def __init__(self, method: Pixel, referee: Referee, generator: Generator) -> None:
-        super().__init__(method, referee, generator)
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        evaluator.measure = Goal.margin
+        super().__init__(evaluator)
         self.needed = torch.zeros_like(self.parent, dtype=torch.bool)
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
@@ -38,8 +37,8 @@ class ShrinkingPixels(FewPixels):
         children = super().generate()
         if self.queries < FIRST_DRAWS:
             return children
-        luck = normal(self.generator, *self.values.shape) * 1e-6
-        order = (self.values + luck).masked_fill(self.needed | dropped, torch.inf).argsort(1)
+        noise = normal(self.generator, *self.values.shape) * 1e-6
+        order = (self.values + noise).masked_fill(self.needed | dropped, torch.inf).argsort(1)
         turns = torch.arange(children.shape[1], device=order.device) % (~dropped).sum(
             1, keepdim=True
         )

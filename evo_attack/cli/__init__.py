@@ -19,8 +19,8 @@ from evo_attack.cli.replay import replay
 from evo_attack.cli.terminal import ExitCode, complain, showing_warnings
 from evo_attack.cli.train import train
 from evo_attack.errors import EvoAttackError, ModelError, is_out_of_memory
-from evo_attack.masking import without_url_credentials
 from evo_attack.methods import METHODS
+from evo_attack.redaction import without_url_credentials
 
 app = App(
     name="evo-attack",
@@ -29,8 +29,8 @@ app = App(
 )
 _GROUPS: dict[str, list[Callable[..., object]]] = {
     "Start here": [demo, check],
-    "Attack by queries alone": [attack_command(m) for m in METHODS if not m.query_only_twin],
-    "Attack with gradients": [attack_command(m) for m in METHODS if m.query_only_twin],
+    "Attack by queries alone": [attack_command(m) for m in METHODS if not m.needs_gradients],
+    "Attack with gradients": [attack_command(m) for m in METHODS if m.needs_gradients],
     "Fooling images": [fool, redraw],
     "Compare and defend": [compare, replay, train, report],
 }

@@ -8,13 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.gate import exit_code, judge, parse_gate
-from evo_attack.cli.outcomes import save_gate
+from evo_attack.cli.gate import exit_code, judge, parse_gate, save_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
-from evo_attack.methods import Method
-from evo_attack.methods.line_up import Entry
-from evo_attack.settings import EngineSettings
-from evo_attack.wording import (
+from evo_attack.methods.base import Method
+from evo_attack.results.formatting import (
     NOT_AVAILABLE,
     classes_covered,
     clean_accuracy,
@@ -22,9 +19,10 @@ from evo_attack.wording import (
     share,
     within,
 )
+from evo_attack.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from evo_attack.results import Result
+    from evo_attack.results.attack import Result
 
 
 def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
@@ -45,7 +43,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         output: options.OutputOptions = None,
     ) -> ExitCode:
         method = method or method_type()
-        family = Entry(method).family
+        family = method.threat.name
         gate = parse_gate(fail_under, [family])
         output = output or options.Output()
         with progress_bar(method_type.name) as progress:

@@ -6,9 +6,9 @@ from dataclasses import asdict
 import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.terminal import ExitCode, output, plain, print_table, progress_bar
-from evo_attack.image_format import shape_text
+from evo_attack.data.image_format import shape_text
+from evo_attack.results.formatting import share
 from evo_attack.settings import LocalEngineSettings
-from evo_attack.wording import share
 
 
 def check(

@@ -10,18 +10,16 @@ from cyclopts import Parameter, Token, convert
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.gate import exit_code, judge, parse_gate
-from evo_attack.cli.outcomes import save_gate
+from evo_attack.cli.gate import exit_code, judge, parse_gate, save_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError
-from evo_attack.methods.line_up import Family, Threats
-from evo_attack.methods.threats import Amount
-from evo_attack.settings import AttackSettings, EngineSettings
-from evo_attack.toml_file import read_toml
-from evo_attack.wording import classes_covered, query_rows, share, within
+from evo_attack.methods.suites import Family, Threats
+from evo_attack.results.formatting import classes_covered, query_rows, share, within
+from evo_attack.settings import AttackSettings, EngineSettings, read_toml
+from evo_attack.threats import Amount
 
 if TYPE_CHECKING:
-    from evo_attack.runs.comparison import Comparison
+    from evo_attack.results.comparison import Comparison
 
 
 def _split_at_commas(hint: Any, tokens: Sequence[Token]) -> Any:
@@ -69,14 +67,14 @@ def compare(
     chosen |= options.given(threats) | options.given(settings)
     if target:
         chosen["target"] = target
-    line_up = Threats(**{f.name: chosen.pop(f.name) for f in fields(Threats) if f.name in chosen})
-    gate = parse_gate(_as_texts(chosen.pop("fail_under", [])), line_up.threats)
-    gate |= parse_gate(fail_under, line_up.threats)
+    suite = Threats(**{f.name: chosen.pop(f.name) for f in fields(Threats) if f.name in chosen})
+    gate = parse_gate(_as_texts(chosen.pop("fail_under", [])), suite.threats)
+    gate |= parse_gate(fail_under, suite.threats)
     output = output or options.Output()
     with progress_bar("compare") as progress:
         loaded = [options.load(spec, model_settings) for spec in specs]
         comparison = ea.compare(
-            loaded, images, labels, line_up,
+            loaded, images, labels, suite,
             limit=limit, first=first, out=output.folder("compare"), progress=progress,
             **chosen, **asdict(engine or EngineSettings()),
         )  # fmt: skip

@@ -8,9 +8,9 @@ from evo_attack.cli.compare import print_comparison
 from evo_attack.cli.fool import print_fooled
 from evo_attack.cli.options import Output, load
 from evo_attack.cli.terminal import output, plain, progress_bar
-from evo_attack.methods import Pixel
-from evo_attack.methods.encodings import CPPN, Direct
-from evo_attack.methods.line_up import Threats
+from evo_attack.fooling.encodings import CPPN, Direct
+from evo_attack.methods.query_only import Pixel
+from evo_attack.methods.suites import Threats
 
 
 def demo(*, out: Path | None = None) -> None:
@@ -19,7 +19,7 @@ def demo(*, out: Path | None = None) -> None:
     Args:
         out: A new or empty folder for the results. By default a new one under runs/.
     """
-    from evo_attack.runs.folder import run_folder
+    from evo_attack.storage.folder import run_folder
 
     objects, digits = (load(f"demo:{name}", None) for name in ("cifar10", "mnist"))
     with run_folder(Output(out).folder("demo"), "demo") as folder:

@@ -9,16 +9,15 @@ from cyclopts import Parameter
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.outcomes import save_replay
-from evo_attack.cli.replay import replay_rows
+from evo_attack.cli.replay import replay_rows, save_replay
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError, require_integer
-from evo_attack.methods.encodings import CPPN, Direct, Encoding
+from evo_attack.fooling.encodings import CPPN, Direct, Encoding
+from evo_attack.results.formatting import percent, query_rows, share
 from evo_attack.settings import EngineSettings, FoolingLimits, LocalEngineSettings
-from evo_attack.wording import percent, query_rows, share
 
 if TYPE_CHECKING:
-    from evo_attack.fooling_results import Fooled
+    from evo_attack.results.fooling import Fooled
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,10 @@
 """`--fail-under`: a least robust accuracy, for pipelines."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import evo_attack as ea
 from evo_attack.cli.terminal import ExitCode, complain
 from evo_attack.errors import InputError
 
@@ -67,3 +69,13 @@ def exit_code(summary: Figures, verdict: Figures | None) -> ExitCode:
     for reason in verdict["reasons"] if verdict["outcome"] != "passed" else ():
         complain("Below --fail-under" if verdict["outcome"] == "failed" else "Not passed", reason)
     return _WORST_FIRST[verdict["outcome"]]
+
+
+def save_gate(run: Path | None, verdict: dict[str, Any] | None) -> dict[str, Any]:
+    """Returns what `--json` adds to the summary."""
+    from evo_attack.storage.folder import RunFolder
+
+    if run and verdict:
+        RunFolder(run).update(gate=verdict)
+        ea.write_report(run)
+    return {"folder": str(run)} | ({"gate": verdict} if verdict else {})

@@ -7,10 +7,9 @@ from typing import Any
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.outcomes import save_replay
 from evo_attack.cli.terminal import ExitCode, complain, print_table, progress_bar
+from evo_attack.results.formatting import also_fool, share
 from evo_attack.settings import LocalEngineSettings
-from evo_attack.wording import also_fool, share
 
 
 def replay(
@@ -52,3 +51,13 @@ def replay_rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
     if summary["errors"]:
         rows.append(("NaN or infinite scores", f"{summary['errors']:,}"))
     return [*rows, (f"Queries to {summary['model']}", f"{summary['queries']:,}")]
+
+
+def save_replay(run: Path, summary: dict[str, Any]) -> None:
+    from evo_attack.storage.folder import RunFolder
+
+    folder = RunFolder(run)
+    record = folder.record()
+    folder.update(replays=[*record.get("replays", []), summary])
+    if "summary" in record:
+        ea.write_report(run)

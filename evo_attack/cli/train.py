@@ -8,7 +8,7 @@ from cyclopts import Parameter
 import evo_attack as ea
 from evo_attack.cli import options
 from evo_attack.cli.terminal import print_closing, print_table, progress_bar
-from evo_attack.methods import Training
+from evo_attack.whitebox.training_settings import Training
 
 
 def train(

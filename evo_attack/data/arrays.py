@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evo_attack.data.image_format import ImageFormat, Shape
 from evo_attack.data.pictures import MAX_PIXELS, fitted, to_picture
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, listed
-from evo_attack.image_format import ImageFormat, Shape
 
 _ROUNDING_SLACK = 0.5 / 255
 _LAYOUTS = {2: ("HW",), 3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}

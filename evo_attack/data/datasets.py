@@ -12,14 +12,14 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
-from evo_attack.classes import Classes
 from evo_attack.data.arrays import ArraySource
+from evo_attack.data.classes import Classes
+from evo_attack.data.image_format import ImageFormat, shape_text
 from evo_attack.data.labels import to_indices
 from evo_attack.data.pictures import as_viewed, open_picture
 from evo_attack.data.sampling import Selection
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, described
-from evo_attack.image_format import ImageFormat, shape_text
 
 LEAST_POOL, POOL_PER_IMAGE = 1000, 10
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evo_attack.data.image_format import ImageFormat, Shape, shape_text
 from evo_attack.data.pictures import IMAGE_SUFFIXES, each_in_parallel, fitted, open_picture
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, listed
-from evo_attack.image_format import ImageFormat, Shape, shape_text
 
 
 def list_images(folder: Path) -> list[str]:

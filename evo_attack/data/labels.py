@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evo_attack.classes import Classes
+from evo_attack.data.classes import Classes
 from evo_attack.errors import InputError
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from evo_attack.classes import Classes
+from evo_attack.data.classes import Classes
 from evo_attack.errors import InputError, listed
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")

@@ -11,19 +11,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from evo_attack.classes import Classes
 from evo_attack.data.archives import StoredArray, open_archive
 from evo_attack.data.arrays import ArraySource
+from evo_attack.data.classes import Classes
 from evo_attack.data.datasets import DatasetSource, dataset_of
 from evo_attack.data.files import FileSource, list_images
+from evo_attack.data.image_format import ImageFormat
 from evo_attack.data.labels import to_indices
 from evo_attack.data.labels_file import TABLE_SUFFIXES, NoLabelColumn, read_labels_file
 from evo_attack.data.published import demo_archive, torchvision_arrays
 from evo_attack.data.sampling import Selection
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, listed
-from evo_attack.image_format import ImageFormat
-from evo_attack.masking import looks_like_url
+from evo_attack.redaction import looks_like_url
 
 PREDICTED = "predicted"
 """In place of labels: ignore any that the images come with, and use the model's predictions."""

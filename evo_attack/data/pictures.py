@@ -13,8 +13,8 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
+from evo_attack.data.image_format import ImageFormat, Shape
 from evo_attack.errors import InputError
-from evo_attack.image_format import ImageFormat, Shape
 
 IMAGE_SUFFIXES = frozenset({
     ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png",

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evo_attack.data.image_format import Shape
 from evo_attack.data.sampling import Selection, stratified
-from evo_attack.image_format import Shape
 
 
 class ImageSource(ABC):

@@ -1,4 +1,4 @@
-"""Variation and selection on whole tensors, shaped (searches, brood, genes).
+"""Variation and selection on whole tensors, shaped (searches, offspring, genes).
 
 Each operator is a plain function that takes its random generator and leaves its inputs alone.
 """
@@ -53,14 +53,14 @@ def gaussian_kernel(side: int, reach: float, device: torch.device) -> Tensor:
     return (-exponents).exp().where(exponents < 12, 0)
 
 
-def pick(brood: Tensor, chosen: Tensor) -> Tensor:
-    """For each search, the members of its brood at `chosen`: (searches,) or (searches, count)."""
-    searches = torch.arange(len(brood), device=brood.device)
-    return brood[searches.view(-1, *[1] * (chosen.ndim - 1)), chosen]
+def pick(offspring: Tensor, chosen: Tensor) -> Tensor:
+    """For each search, its offspring at `chosen`: (searches,) or (searches, count)."""
+    searches = torch.arange(len(offspring), device=offspring.device)
+    return offspring[searches.view(-1, *[1] * (chosen.ndim - 1)), chosen]
 
 
-def brood_size(queries: int, most: int = 128) -> int:
-    """Broods grow with the queries spent: easy images stay cheap, and hard ones fill the device."""
+def offspring_count(queries: int, most: int = 128) -> int:
+    """It grows with the queries spent: easy images stay cheap, and hard ones fill the device."""
     return min(max(1, queries // 16), most)
 
 

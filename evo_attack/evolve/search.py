@@ -1,13 +1,19 @@
 """The state of many searches at once, and its place on a DEAP toolbox."""
 
+import weakref
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
 
 from deap.base import Toolbox
-from torch import Generator, Tensor
+from deap.tools import Logbook
+from torch import Tensor
 
-from evo_attack.evolve.referee import Referee
-from evo_attack.goals import Goal
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.evaluator import Evaluator
+
+E = TypeVar("E", bound=Evaluator)
+Operators = dict[str, Callable[..., Any]]
 
 
 class PerSearch:
@@ -24,7 +30,7 @@ class PerSearch:
                 setattr(self, name, value.index_select(0, staying))
 
 
-class Search(PerSearch, ABC):
+class Search(PerSearch, ABC, Generic[E]):
     """One search per active image. Operators are called through `toolbox`, to be swappable.
 
     Attributes:
@@ -34,35 +40,60 @@ class Search(PerSearch, ABC):
         is_exhaustive: Whether it ends only when it has tried every candidate.
     """
 
-    follows_gradients: ClassVar[bool] = False
     learns: ClassVar[bool] = True
     learns_from_labels: ClassVar[bool] = False
     has_an_end: ClassVar[bool] = False
     is_exhaustive: ClassVar[bool] = False
-    measure = staticmethod(Goal.fitness)
+    toolbox: Toolbox
 
-    def __init__(self, referee: Referee, generator: Generator) -> None:
-        self.referee, self.generator = referee, generator
-        self.channels, self.height, self.width = referee.oracle.shape
-        self.toolbox = Toolbox()
-        for name in ("generate", "evaluate", "update", "render", "retire"):
-            self.toolbox.register(name, getattr(self, name))
+    def __init__(self, evaluator: E) -> None:
+        self.evaluator, self.generator = evaluator, evaluator.generator
+        self.shape = self.channels, self.height, self.width = evaluator.oracle.shape
+
+    def operators(self) -> Operators:
+        """The steps of its own that it calls through `toolbox`, by name."""
+        return {}
+
+    def make_toolbox(self) -> Toolbox:
+        """The caller owns it. The search refers to it weakly, so dropping it frees both."""
+        toolbox = Toolbox()
+        steps = {name: getattr(self, name) for name in ("generate", "evaluate", "update", "render")}
+        for name, operator in (steps | self.operators()).items():
+            toolbox.register(name, operator)
+        self.toolbox = weakref.proxy(toolbox)
+        return toolbox
 
     @property
     def searches(self) -> int:
-        return len(self.referee.active)
+        return len(self.evaluator.active)
 
     @abstractmethod
-    def generate(self) -> Tensor:
-        """The next (searches, brood, ...) genes."""
+    def generate(self) -> Any:
+        """The next (searches, offspring, ...) genes."""
 
     @abstractmethod
-    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+    def render(self, *arguments: Any, **named: Any) -> Tensor:
         """One uint8 candidate per genome. `images` is a copy of the originals, free to change."""
 
-    def evaluate(self, genes: Tensor) -> Tensor:
-        return self.referee.evaluate(genes, self.toolbox.render, self.measure)
+    def evaluate(self, genes: Any) -> Tensor:
+        return self.evaluator.evaluate(genes, self.toolbox.render)
 
     @abstractmethod
-    def update(self, genes: Tensor, fitness: Tensor) -> None:
-        """Learn from (searches, brood) fitness: higher is better, minus infinity is no answer."""
+    def update(self, genes: Any, fitness: Tensor) -> None:
+        """Learn from (searches, offspring) fitness: higher is better, and -inf is no answer."""
+
+
+AttackSearch = Search[AttackEvaluator]
+
+
+def evolve(
+    search: Search, toolbox: Toolbox, on_generation: Callable[[], None], logbook: Logbook
+) -> None:
+    """The one generation loop. It runs until the evaluator stops it."""
+    evaluator = search.evaluator
+    while evaluator.running:
+        genes = toolbox.generate()
+        fitness = toolbox.evaluate(genes)
+        toolbox.update(genes, fitness)
+        logbook.record(generation=len(logbook), **evaluator.settle(toolbox.render, search.retire))
+        on_generation()

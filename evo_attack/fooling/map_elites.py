@@ -1,61 +1,53 @@
 """MAP-Elites with one cell per class, for any encoding."""
 
-from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import torch
-from deap.base import Toolbox
-from torch import Generator, Tensor
+from torch import Tensor
 
 from evo_attack.evolve.archive import select_in_turn, select_uniform
-from evo_attack.fooling.curator import Curator
-from evo_attack.methods.encodings import Encoding
+from evo_attack.evolve.archive_evaluator import ArchiveEvaluator
+from evo_attack.evolve.search import Operators, Search
+from evo_attack.fooling.encodings import Encoding
 
 MOST_CHILDREN = 400
 
 
-class MapElites(ABC):
-    fewest_children = 4
+class MapElites(Search[ArchiveEvaluator]):
+    def __init__(self, evaluator: ArchiveEvaluator, encoding: Encoding) -> None:
+        super().__init__(evaluator)
+        self.encoding = encoding
 
-    def __init__(self, encoding: Encoding, curator: Curator, generator: Generator) -> None:
-        self.encoding, self.curator, self.generator = encoding, curator, generator
-        self.shape = curator.oracle.shape
-        self.toolbox = Toolbox()
-        for name in ("generate", "evaluate", "update", "initialise", "mutate", "render"):
-            self.toolbox.register(name, getattr(self, name))
-        select = select_uniform if encoding.parents == "uniform" else select_in_turn
-        self.toolbox.register("select", select, generator=generator)
+    def operators(self) -> Operators:
+        select = select_uniform if self.encoding.parents == "uniform" else select_in_turn
+        select = partial(select, generator=self.generator)
+        return {"initialise": self.initialise, "select": select, "mutate": self.mutate}
 
-    @abstractmethod
     def initialise(self, count: int) -> Any:
-        """Random genomes."""
+        return self.encoding.initialise(count, self.shape, self.generator)
 
-    @abstractmethod
     def mutate(self, parents: Any) -> Any:
-        """One child per parent."""
+        return self.encoding.mutate(parents, self.evaluator.generation, self.generator)
 
-    @abstractmethod
     def render(self, genomes: Any) -> Tensor:
-        """uint8 (genomes, C, H, W)."""
+        return self.encoding.render(genomes, self.shape)
 
     def generate(self) -> Any:
-        curator = self.curator
-        if curator.generation == 0:
+        evaluator = self.evaluator
+        if evaluator.generation == 0:
             return self.toolbox.initialise(
-                curator.affordable(self.encoding.children or 4 * self.fewest_children)
+                evaluator.affordable(self.encoding.children or 4 * self.encoding.fewest_children)
             )
         if self.encoding.parents == "uniform":
-            cells = torch.arange(len(curator.classes), device=self.generator.device)
+            cells = torch.arange(len(evaluator.classes), device=self.generator.device)
         else:
-            cells = curator.unfinished
+            cells = evaluator.unfinished
         children = self.encoding.children or min(
-            max(len(cells), self.fewest_children), MOST_CHILDREN
+            max(len(cells), self.encoding.fewest_children), MOST_CHILDREN
         )
-        parents = self.toolbox.select(cells, curator.affordable(children))
-        return self.toolbox.mutate(curator.archive.genomes[parents])
-
-    def evaluate(self, children: Any) -> Tensor:
-        return self.curator.evaluate(children, self.toolbox.render)
+        parents = self.toolbox.select(cells, evaluator.affordable(children))
+        return self.toolbox.mutate(evaluator.archive.genomes[parents])
 
     def update(self, children: Any, fitness: Tensor) -> None:
-        self.curator.archive.offer(children, fitness)
+        self.evaluator.archive.offer(children, fitness)

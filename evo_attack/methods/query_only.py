@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, get_args
 
-from evo_attack.errors import InputError, require_choice, require_integer
-from evo_attack.methods.threats import Amount, L2Threat, LinfThreat, Method, PixelThreat
+from evo_attack.errors import InputError, Unsupported, require_choice, require_integer
+from evo_attack.methods.base import L2Method, LinfMethod, Method, PixelMethod
+from evo_attack.threats import Amount, PatchThreat
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from evo_attack.image_format import Shape
+    from evo_attack.evolve.attack_evaluator import AttackEvaluator
+    from evo_attack.evolve.search import Search
 
 PixelSearch = Literal["guided", "de", "random"]
 L2Search = Literal["guided", "cma", "random"]
@@ -19,7 +19,7 @@ PlainSearch = Literal["guided", "random"]
 
 
 @dataclass(frozen=True)
-class Pixel(PixelThreat):
+class Pixel(PixelMethod):
     """Change one pixel, or a few, to any colour.
 
     Attributes:
@@ -42,9 +42,18 @@ class Pixel(PixelThreat):
         if self.shrink and self.search != "guided":
             raise InputError("shrink needs the guided search.")
 
-    @property
-    def shrinks(self) -> bool:
-        return self.shrink
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.blackbox import pixel_de, pixel_shrinking, pixel_swaps
+
+        if self.search == "de":
+            return pixel_de.DifferentialEvolution(evaluator, self.population)
+        if self.search == "random":
+            return pixel_de.RandomPixels(evaluator)
+        if self.pixels == 1:
+            return pixel_swaps.OnePixel(evaluator)
+        return (pixel_shrinking.ShrinkingPixels if self.shrink else pixel_swaps.FewPixels)(
+            evaluator
+        )
 
     @classmethod
     def paper(cls, pixels: int = 1) -> Pixel:
@@ -53,7 +62,7 @@ class Pixel(PixelThreat):
 
 
 @dataclass(frozen=True)
-class Linf(LinfThreat):
+class Linf(LinfMethod):
     """Add small noise: every value may move by up to eps.
 
     Attributes:
@@ -69,9 +78,22 @@ class Linf(LinfThreat):
         super().__post_init__()
         require_choice("search", self.search, get_args(PlainSearch))
 
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.blackbox import linf, linf_labels, random_search
+
+        if self.search == "random":
+            return random_search.RandomSearch(evaluator)
+        if evaluator.labels_only and evaluator.goal.targeted:
+            raise Unsupported(
+                "A targeted Linf search needs scores, but the model gives only labels: no noise "
+                "leads towards a chosen class. Leave out the target, or use Pixel or Patch."
+            )
+        by_labels = evaluator.coarse and not evaluator.goal.targeted
+        return (linf_labels.ShrinkingRadius if by_labels else linf.SignedNoise)(evaluator)
+
 
 @dataclass(frozen=True)
-class L2(L2Threat):
+class L2(L2Method):
     """Add a change whose Euclidean length is at most eps.
 
     Attributes:
@@ -89,6 +111,17 @@ class L2(L2Threat):
             raise InputError("L2 needs eps.")
         super().__post_init__()
         require_choice("search", self.search, get_args(L2Search))
+
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.blackbox import l2, random_search
+
+        if self.search == "random":
+            return random_search.RandomSearch(evaluator)
+        if evaluator.labels_only:
+            raise Unsupported(
+                "L2 needs scores, but the model gives only labels. Linf can do without."
+            )
+        return (l2.CoarseCma if self.search == "cma" else l2.GradientEstimation)(evaluator)
 
 
 @dataclass(frozen=True)
@@ -110,23 +143,12 @@ class Patch(Method):
         require_choice("search", self.search, get_args(PlainSearch))
 
     @property
-    def threat(self) -> str:
-        return f"a {self.size}x{self.size} patch"
+    def threat(self) -> PatchThreat:
+        return PatchThreat(self.size)
 
-    @property
-    def bound(self) -> float:
-        return self.size
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.blackbox import patch, random_search
 
-    def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
-        """The side of the smallest square that holds the change."""
-        differs = (originals != changed).any(1)
-        height, width = (
-            ((line.cumsum(1) > 0) & (line.flip(1).cumsum(1).flip(1) > 0)).sum(1)
-            for line in (differs.any(2), differs.any(1))
+        return (random_search.RandomSearch if self.search == "random" else patch.MovingPatch)(
+            evaluator
         )
-        return height.maximum(width)
-
-    def check_shape(self, shape: Shape) -> None:
-        _, height, width = shape
-        if self.size > min(height, width):
-            raise InputError(f"size is {self.size}, but the images are {height}x{width}.")

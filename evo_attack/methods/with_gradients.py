@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from evo_attack.errors import InputError, require_integer
-from evo_attack.methods.threats import (
+from evo_attack.errors import require_integer
+from evo_attack.methods.base import L2Method, LinfMethod, Method, PixelMethod
+from evo_attack.threats import (
     Amount,
-    L2Threat,
-    LinfThreat,
-    Method,
-    PixelThreat,
-    changed_pixels,
+    UniversalPatchThreat,
     parse_amount,
 )
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from evo_attack.image_format import Shape
+    from evo_attack.evolve.attack_evaluator import AttackEvaluator
+    from evo_attack.evolve.search import Search
 
 
 @dataclass(frozen=True)
-class FGSM(LinfThreat):
+class FGSM(LinfMethod):
     """Move every value by eps in one step (Goodfellow et al.)."""
 
     name: ClassVar[str] = "fgsm"
-    query_only_twin: ClassVar[str] = "Linf"
+    needs_gradients: ClassVar[bool] = True
+
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.whitebox.sign_steps import FastGradientSign
+
+        return FastGradientSign(evaluator)
 
 
 @dataclass(frozen=True)
-class PGD(LinfThreat):
+class PGD(LinfMethod):
     """Many small steps within eps, from a random start (Madry et al.).
 
     Attributes:
@@ -41,7 +42,7 @@ class PGD(LinfThreat):
     """
 
     name: ClassVar[str] = "pgd"
-    query_only_twin: ClassVar[str] = "Linf"
+    needs_gradients: ClassVar[bool] = True
 
     steps: int = 40
     restarts: int = 1
@@ -54,21 +55,36 @@ class PGD(LinfThreat):
         if self.step_size is not None:
             object.__setattr__(self, "step_size", parse_amount("step_size", self.step_size))
 
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.whitebox.sign_steps import ProjectedGradient
+
+        return ProjectedGradient(evaluator, self.steps, self.restarts, self.step_size)
+
 
 @dataclass(frozen=True)
-class SparsePGD(PixelThreat):
+class SparsePGD(PixelMethod):
     """Change a few pixels, for as many steps as the budget allows."""
 
     name: ClassVar[str] = "sparse-pgd"
-    query_only_twin: ClassVar[str] = "Pixel"
+    needs_gradients: ClassVar[bool] = True
+
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.whitebox.sparse_pgd import SparseGradient
+
+        return SparseGradient(evaluator)
 
 
 @dataclass(frozen=True)
-class LBFGS(L2Threat):
+class LBFGS(L2Method):
     """The smallest change that fools, by L-BFGS-B (Szegedy et al.)."""
 
     name: ClassVar[str] = "lbfgs"
-    query_only_twin: ClassVar[str] = "L2"
+    needs_gradients: ClassVar[bool] = True
+
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.whitebox.lbfgs import BoxConstrained
+
+        return BoxConstrained(evaluator)
 
 
 @dataclass(frozen=True)
@@ -84,30 +100,22 @@ class UniversalPatch(Method):
     """
 
     name: ClassVar[str] = "universal-patch"
-    query_only_twin: ClassVar[str] = "Patch"
+    needs_gradients: ClassVar[bool] = True
 
     area: float = 0.1
     steps: int = 1000
     images_per_step: int = 8
 
     def __post_init__(self) -> None:
-        if not 0 < self.area <= 0.5:
-            raise InputError(f"area is a share of the image, up to 0.5, not {self.area}.")
+        UniversalPatchThreat(self.area)
         require_integer("steps", self.steps)
         require_integer("images_per_step", self.images_per_step)
 
     @property
-    def threat(self) -> str:
-        return f"a universal patch on {100 * self.area:g}% of the image"
+    def threat(self) -> UniversalPatchThreat:
+        return UniversalPatchThreat(self.area)
 
-    @property
-    def bound(self) -> float:
-        return self.area
+    def make_search(self, evaluator: AttackEvaluator, **trained: Any) -> Search:
+        from evo_attack.whitebox.universal_patch import PatchTrial
 
-    def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
-        return changed_pixels(originals, changed).double() / originals[0, 0].numel()
-
-    def check_shape(self, shape: Shape) -> None:
-        _, height, width = shape
-        if not 1 <= self.area * height * width <= 0.785 * min(height, width) ** 2:
-            raise InputError(f"A round patch of area {self.area} does not fit {height}x{width}.")
+        return PatchTrial(evaluator, **trained)

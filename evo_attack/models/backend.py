@@ -7,10 +7,6 @@ from typing import Any
 import numpy as np
 
 from evo_attack.errors import InputError
-from evo_attack.image_format import ImageFormat, Shape
-from evo_attack.models.layouts import read_sizes
-from evo_attack.models.model import Model
-from evo_attack.settings import Layout
 
 Resend = Callable[[int, str], None]
 """Told how many images are about to be sent again, and why. It raises if they may not be."""
@@ -50,19 +46,6 @@ class Backend(ABC):
                     f"The model takes {self.dtype}, which cannot hold normalised values."
                 )
         return np.ascontiguousarray(inputs, self.dtype)
-
-    def as_model(self, name: str, shape: Shape | None, layout: Layout | None) -> Model:
-        batch, *sizes = self.sizes or [None]
-        shape, layout, channels = read_sizes(sizes, shape, layout)
-        return Model(
-            self,
-            name,
-            ImageFormat(shape, likely_channels=channels),
-            layout=layout,
-            input_range=(0, 255) if self.dtype.kind in "iu" else (0, 1),
-            differentiable=False,
-            batch_limits=(batch, batch) if batch else (1, self.most_per_call),
-        )
 
 
 def declared_sizes(sizes: Sequence[Any]) -> list[int | None]:

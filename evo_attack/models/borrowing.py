@@ -14,11 +14,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from evo_attack.errors import InputError
 
 _BORROWERS = WeakKeyDictionary[nn.Module, int]()
-"""The thread that has each module on loan."""
+"""The thread that has borrowed each module."""
 _RETURNS = threading.Condition()
 
 
-class Loan:
+class ModuleGuard:
     """Borrowed modules, in eval mode and working on copies of their tensors.
 
     The modules themselves are kept, not copied, so that their hooks and counters see every call.
@@ -71,7 +71,7 @@ class Loan:
         thread = threading.get_ident()
 
         def borrow_if_ours(module: nn.Module, _: Any) -> None:
-            # A function that calls a `Model` opens a loan of its own, which ends sooner.
+            # A function that calls a `Model` opens a guard of its own, which ends sooner.
             if threading.get_ident() == thread and _BORROWERS.get(module) != thread:
                 self.borrow(module)
 

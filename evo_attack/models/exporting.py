@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
-from evo_attack.classes import Classes
+from evo_attack.data.classes import Classes
+from evo_attack.data.image_format import ImageFormat
 from evo_attack.errors import InputError
-from evo_attack.image_format import ImageFormat
+from evo_attack.models.description import PREPROCESSING
 from evo_attack.models.layouts import arranged
-from evo_attack.models.model import PREPROCESSING, Model
+from evo_attack.models.model import Model
 
 FORMAT = 1
 DETAILS = "evo-attack.json"

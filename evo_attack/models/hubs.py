@@ -7,10 +7,9 @@ from typing import Any
 from PIL import Image
 from safetensors.torch import load_file
 
-from evo_attack.classes import Classes
-from evo_attack.errors import InputError, require_choice
-from evo_attack.extras import import_extra
-from evo_attack.image_format import ImageFormat
+from evo_attack.data.classes import Classes
+from evo_attack.data.image_format import ImageFormat
+from evo_attack.errors import InputError, import_extra, require_choice
 from evo_attack.models.demo_networks import DEMOS
 from evo_attack.models.model import Model
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from evo_attack.data.image_format import Shape
 from evo_attack.errors import InputError
-from evo_attack.image_format import Shape
 from evo_attack.settings import Layout
 
 

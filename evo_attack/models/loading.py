@@ -4,23 +4,29 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
-from evo_attack.classes import Classes
+from evo_attack.data.classes import Classes
+from evo_attack.data.image_format import ImageFormat, Shape, check_size
 from evo_attack.errors import EvoAttackError, InputError, described, listed, require_choice
-from evo_attack.image_format import ImageFormat, Shape, check_size
-from evo_attack.masking import looks_like_url
 from evo_attack.models import hubs, local
-from evo_attack.models.description_file import read_description
 from evo_attack.models.exporting import MODEL_FILE
 from evo_attack.models.model import Model
 from evo_attack.models.onnx_file import OnnxFile
 from evo_attack.randomness import private_global_generators
-from evo_attack.settings import MODEL_FORMS, Layout, Outputs, ServerSettings
+from evo_attack.redaction import looks_like_url
+from evo_attack.settings import (
+    MODEL_FORMS,
+    Layout,
+    ModelSettings,
+    Outputs,
+    ServerSettings,
+    read_toml,
+)
 
 _HUBS = {
     "demo": hubs.load_demo,
@@ -161,9 +167,8 @@ def _from_spec(spec: str, shape: Shape | None, layout: Layout | None) -> Model:
     try:
         with private_global_generators(seed=0):
             if spec.lower().endswith(".onnx"):
-                return OnnxFile(local.existing(Path(spec).expanduser())).as_model(
-                    spec, shape, layout
-                )
+                backend = OnnxFile(local.existing(Path(spec).expanduser()))
+                return Model.of_backend(backend, spec, shape, layout)
             return replace(_load(spec), name=spec)
     except EvoAttackError:
         raise
@@ -193,3 +198,20 @@ def _load(spec: str) -> Model:
     if source and all(part.isidentifier() for part in attribute.split(".")):
         return local.load_factory(source, attribute)
     raise InputError(f"{spec!r} names no model. Use {MODEL_FORMS}.")
+
+
+def read_description(path: Path) -> tuple[str, dict[str, Any]]:
+    """The spec and the options. Paths count from the file's own folder."""
+    known = [field.name for kind in (ModelSettings, ServerSettings) for field in fields(kind)]
+    options = read_toml(path, ["model", *known])
+    spec = options.pop("model", None)
+    if not isinstance(spec, str) or spec.lower().endswith(".toml"):
+        raise InputError(f'{path} needs a line such as model = "model.onnx".')
+    for key in ("class_names", "token_file", "headers_file", "ca_file"):
+        value = options.get(key)
+        if isinstance(value, str) and (key != "class_names" or "," not in value):
+            options[key] = value if value.isdecimal() else path.parent / Path(value).expanduser()
+    file = spec.rpartition(":")[0] if ".py:" in spec else spec
+    if "://" not in spec and (path.parent / file).exists():
+        spec = str(path.parent / spec)
+    return spec, options

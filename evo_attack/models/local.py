@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from evo_attack.data.image_format import ImageFormat
 from evo_attack.errors import InputError, listed
-from evo_attack.image_format import ImageFormat
 from evo_attack.models.exporting import DETAILS, with_details
 from evo_attack.models.model import Model
 

@@ -1,71 +1,38 @@
 """A classifier together with its preprocessing and class names."""
 
-import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from evo_attack.classes import Classes
-from evo_attack.image_format import ImageFormat, Shape
-from evo_attack.settings import Layout, Outputs
-
-PREPROCESSING = ("layout", "input_range", "mean", "std", "outputs", "output_key")
-"""The fields that say how the network is called, and how its answer is read."""
+from evo_attack.data.image_format import ImageFormat, Shape
+from evo_attack.models.backend import Backend
+from evo_attack.models.description import Description
+from evo_attack.models.layouts import read_sizes
+from evo_attack.models.session import open_session
+from evo_attack.settings import Layout
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
-    """What `load_model` returns. Attacks see plain pixels; all else sits in here.
-
-    Attributes:
-        network: The module or callable, which takes normalised images in `layout`.
-        mean: With `std`, applied once pixels are in `input_range`: one value, or one per channel.
-        batch_limits: The fewest and the most images that the network takes in one call.
-        spec: As it was given, credentials and all. `name` is what may be shown.
-        token: Tells this object from all others, so that a worker loads it only once.
-        options: What `load_model` was told beside the spec, so that a run can be repeated.
-    """
-
-    network: Callable[..., Any] = field(repr=False)
-    name: str
-    format: ImageFormat = field(default_factory=ImageFormat)
-    classes: Classes = field(default_factory=Classes, repr=False)
-    layout: Layout = "nchw"
-    input_range: tuple[float, ...] = (0.0, 1.0)
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
-    outputs: Outputs = "auto"
-    output_key: str | None = None
-    differentiable: bool = True
-    spec: str | None = field(default=None, repr=False)
-    token: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
-    options: dict[str, Any] = field(default_factory=dict, repr=False)
-    batch_limits: tuple[int, int | None] = (1, None)
-
-    @property
-    def shape(self) -> Shape | None:
-        return self.format.shape
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        return self.classes.names
+class Model(Description):
+    """What `load_model` returns. It has a `name`, a `shape`, `class_names` and a `network`."""
 
     def __call__(self, images: Tensor) -> Tensor:
         """The (N, outputs) scores for uint8 or [0, 1] float NCHW images, on their device."""
-        from evo_attack.models.session import open_session  # which imports this module
-
         with open_session(self, str(images.device), waits=True) as session:
             return session.scores(images)
 
-    @property
-    def remote(self) -> bool:
-        return getattr(self.network, "remote", None) is True
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            **{name: getattr(self, name) for name in ("name", "shape", *PREPROCESSING, "options")},
-            "from_spec": self.name == self.spec or (self.remote and "://" in self.name),
-            "named": self.classes.are_words,
-        }
+    @classmethod
+    def of_backend(
+        cls, backend: Backend, name: str, shape: Shape | None, layout: Layout | None
+    ) -> "Model":
+        batch, *sizes = backend.sizes or [None]
+        shape, layout, channels = read_sizes(sizes, shape, layout)
+        return cls(
+            backend,
+            name,
+            ImageFormat(shape, likely_channels=channels),
+            layout=layout,
+            input_range=(0, 255) if backend.dtype.kind in "iu" else (0, 1),
+            differentiable=False,
+            batch_limits=(batch, batch) if batch else (1, backend.most_per_call),
+        )

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from evo_attack.errors import InputError, listed
-from evo_attack.extras import import_extra
+from evo_attack.errors import InputError, import_extra, listed
 from evo_attack.models.backend import Backend, Resend, declared_sizes
 
 _DTYPES = {"float": "float32", "double": "float64"}

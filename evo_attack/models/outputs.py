@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from evo_attack.errors import InputError, ModelError
-from evo_attack.models.model import Model
+from evo_attack.models.description import Description
 
 
 class BadOutput(InputError, ModelError):
@@ -18,7 +18,7 @@ class BadOutput(InputError, ModelError):
 _USUAL_KEYS = ("logits", "scores", "probabilities", "probs", "log_probs")
 
 
-def score_table(returned: Any, count: int, model: Model) -> Tensor:
+def score_table(returned: Any, count: int, model: Description) -> Tensor:
     """(count, columns) scores in the model's own dtype. Bare labels become one-hot rows."""
     scores = _as_tensor(_chosen(returned, count, model.output_key))
     if scores is None:

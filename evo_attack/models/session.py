@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from evo_attack.data.image_format import Shape, shape_text
 from evo_attack.errors import EvoAttackError, InputError, ModelError, QueriesExhausted, described
-from evo_attack.image_format import shape_text
 from evo_attack.models.backend import Backend, Resend
-from evo_attack.models.borrowing import Loan
+from evo_attack.models.borrowing import ModuleGuard
+from evo_attack.models.description import Description
 from evo_attack.models.layouts import arranged
-from evo_attack.models.model import Model
 from evo_attack.models.outputs import score_table
+from evo_attack.settings import EngineSettings
 
 
 class Session:
@@ -26,7 +27,9 @@ class Session:
         most_that_fit: The batch size to which a lack of memory has driven the run.
     """
 
-    def __init__(self, model: Model, device: torch.device, loan: Loan, compile: bool) -> None:
+    def __init__(
+        self, model: Description, device: torch.device, guard: ModuleGuard, compile: bool
+    ) -> None:
         self.model, self.device = model, device
         self.layout = torch.contiguous_format
         self.most_that_fit: int | None = None
@@ -35,12 +38,12 @@ class Session:
         self.network_device = torch.device("cpu") if backend else device
         # GPUs convolve in TF32, and a server may have one.
         self.rounding = 1e-4 if device.type == "cpu" and not model.remote else 5e-3
-        self._loan, self._compile = loan, compile
+        self._guard, self._compile = guard, compile
         self._call = self._first_call
         self._dtype = torch.float32
         if isinstance(model.network, nn.Module):
-            loan.borrow(model.network)
-            loan.move(device)
+            guard.borrow(model.network)
+            guard.move(device)
             self._dtype = _input_dtype(model.network)
         if device.type == "cpu":
             _keep_freed_memory()
@@ -119,17 +122,17 @@ class Session:
             and self.network_device.type != "cpu"
         ):
             self.network_device = torch.device("cpu")
-            self._loan.move(self.network_device)
+            self._guard.move(self.network_device)
             return "GPU refused"
         return None
 
     def _first_call(self, inputs: Tensor) -> Any:
         """Watching one real call tells what the network accepts, at no extra query."""
         network = self.model.network
-        with self._loan.borrowing_all_called(), _ViewWatcher() as watcher:
+        with self._guard.borrowing_all_called(), _ViewWatcher() as watcher:
             returned = network(inputs)
         if (
-            self._loan.has_convolutions
+            self._guard.has_convolutions
             and watcher.accepts_channels_last
             and self.model.layout == "nchw"
         ):
@@ -139,22 +142,22 @@ class Session:
 
     def _lay_out(self, layout: torch.memory_format) -> None:
         self.layout = layout
-        self._loan.lay_out(layout)
+        self._guard.lay_out(layout)
 
 
 @contextmanager
 def open_session(
-    model: Model, device: str | None, compile: bool = False, *, waits: bool = False
+    model: Description, device: str | None, compile: bool = False, *, waits: bool = False
 ) -> Iterator[Session]:
     """The user's modules are as they were when the block ends, however it ends.
 
     Modules that another thread is using are refused, unless the session `waits` for them.
     """
-    loan = Loan(waits)
+    guard = ModuleGuard(waits)
     try:
-        yield Session(model, choose_device(device, model.network), loan, compile)
+        yield Session(model, choose_device(device, model.network), guard, compile)
     finally:
-        loan.give_back()
+        guard.give_back()
 
 
 def choose_device(name: str | None, network: object) -> torch.device:
@@ -199,3 +202,24 @@ class _ViewWatcher(TorchFunctionMode):
             except RuntimeError:
                 self.accepts_channels_last = False
         return result
+
+
+def default_batch_size(shape: Shape, device: torch.device) -> int:
+    """A power of two whose activations fit a CPU's cache, or fill a GPU."""
+    pixels, fewest, most = (2**16, 4, 1024) if device.type == "cpu" else (2**24, 8, 16384)
+    fitting = max(1, pixels // (shape[1] * shape[2]))
+    return min(max(1 << (fitting.bit_length() - 1), fewest), most)
+
+
+def batch_size_for(
+    model: Description, shape: Shape, device: torch.device, engine: EngineSettings
+) -> int:
+    fewest, most = model.batch_limits
+    if model.remote:  # about a megabyte as binary
+        usual = min(max(2**16 // (shape[1] * shape[2]), 1), 32)
+    else:
+        usual = default_batch_size(shape, device if model.differentiable else torch.device("cpu"))
+    batch_size = engine.batch_size or max(usual, fewest)
+    if batch_size < fewest:
+        raise InputError(f"batch_size is {batch_size}; the model needs {fewest} a call.")
+    return min(batch_size, most or batch_size)

@@ -7,12 +7,18 @@ import numpy as np
 from PIL import Image
 
 from evo_attack.data.pictures import open_picture
-from evo_attack.report import plots
-from evo_attack.report.commands import command
-from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
-from evo_attack.results import Status, wilson_interval
-from evo_attack.runs.folder import RunFolder
-from evo_attack.wording import classes_covered, labelled_with, query_rows, share, within
+from evo_attack.report.parts import Card, Chapter, Picture, Section, command, interval_text
+from evo_attack.results import plots
+from evo_attack.results.attack import Status
+from evo_attack.results.formatting import (
+    classes_covered,
+    labelled_with,
+    query_rows,
+    share,
+    wilson_interval,
+    within,
+)
+from evo_attack.storage.folder import RunFolder
 
 MOST_EXAMPLES, MOST_CLASSES = 12, 30
 Row = dict[str, str]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from evo_attack.report import plots
 from evo_attack.report.attack_chapter import (
     MOST_EXAMPLES,
     Row,
@@ -14,10 +13,10 @@ from evo_attack.report.attack_chapter import (
     on_clean_images,
     per_class,
 )
-from evo_attack.report.commands import command
-from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
-from evo_attack.runs.folder import RunFolder
-from evo_attack.wording import query_rows, share, within
+from evo_attack.report.parts import Card, Chapter, Picture, Section, command, interval_text
+from evo_attack.results import plots
+from evo_attack.results.formatting import query_rows, share, within
+from evo_attack.storage.folder import RunFolder
 
 MOST_PLOTS = 24
 _WORST_COLUMNS = (

@@ -1,12 +1,11 @@
 """The report of a fooling run, and the pictures in its folder."""
 
 from evo_attack.data.pictures import open_picture
-from evo_attack.report import plots
-from evo_attack.report.commands import command
-from evo_attack.report.parts import Card, Chapter, Picture, Section
+from evo_attack.report.parts import Card, Chapter, Picture, Section, command
 from evo_attack.report.sheets import enlarged, save_sheet
-from evo_attack.runs.folder import RunFolder
-from evo_attack.wording import percent, share
+from evo_attack.results import plots
+from evo_attack.results.formatting import percent, share
+from evo_attack.storage.folder import RunFolder
 
 MOST_IMAGES = 60
 

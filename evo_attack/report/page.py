@@ -12,8 +12,8 @@ from evo_attack.report.comparison_chapter import comparison_chapter
 from evo_attack.report.fooling_chapter import fooling_chapter
 from evo_attack.report.parts import Chapter
 from evo_attack.report.training_chapter import training_chapter
-from evo_attack.runs.folder import RunFolder
-from evo_attack.wording import also_fool, share
+from evo_attack.results.formatting import also_fool, share
+from evo_attack.storage.folder import RunFolder
 
 _CHAPTERS = {
     "attack": attack_chapter,

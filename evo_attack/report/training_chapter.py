@@ -1,9 +1,8 @@
 """The report of a training run."""
 
-from evo_attack.report import plots
-from evo_attack.report.commands import command
-from evo_attack.report.parts import Chapter, Picture, Section
-from evo_attack.runs.folder import RunFolder
+from evo_attack.report.parts import Chapter, Picture, Section, command
+from evo_attack.results import plots
+from evo_attack.storage.folder import RunFolder
 
 
 def training_chapter(folder: RunFolder) -> Chapter:

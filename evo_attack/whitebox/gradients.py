@@ -4,30 +4,21 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
-from evo_attack.answers import Answers
-from evo_attack.errors import ModelError, Unsupported, is_out_of_memory
-from evo_attack.evolve.referee import Measure, Referee, Render
-from evo_attack.evolve.search import Search
-from evo_attack.goals import Goal
-from evo_attack.methods import Method
-from evo_attack.oracle import Oracle, Score
+from evo_attack.criteria import Goal
+from evo_attack.errors import ModelError, NoGradients, is_out_of_memory
+from evo_attack.evolve.attack_evaluator import AttackEvaluator, Measure, Render
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.oracle.answers import Answers
+from evo_attack.oracle.counting import Oracle, Score
 
 Objective = Callable[[Tensor, slice], Tensor]
 """Maps the scores of a slice of the images to one value each, higher being nearer the goal."""
 
 
-def no_gradients(method: Method, reason: str) -> Unsupported:
-    twin = method.query_only_twin or ""
-    return Unsupported(
-        f"{type(method).__name__} needs gradients, but {reason}. The query-only method for this "
-        f"threat is {twin} (evo-attack {twin.lower()})."
-    )
-
-
 def differentiate(
-    oracle: Oracle, method: Method, images: Tensor, rows: Tensor, objective: Objective
+    oracle: Oracle, images: Tensor, rows: Tensor, objective: Objective
 ) -> tuple[Answers, Tensor]:
     """The answers to uint8 or [0, 1] images, and the objective's gradient on the [0, 1] scale."""
     gradient = torch.zeros_like(images, dtype=torch.float32)
@@ -44,21 +35,14 @@ def differentiate(
         except RuntimeError as error:
             if is_out_of_memory(error) or "grad" not in str(error):
                 raise ModelError(str(error)) from error
-            raise no_gradients(
-                method, f"the model refuses them ({error.__cause__ or error})"
-            ) from error
+            raise NoGradients(f"the model refuses them ({error.__cause__ or error})") from error
         # A constant model has no graph either, and its zero gradient is the truth.
         if not outputs.requires_grad and (outputs != outputs[0]).any():
-            raise no_gradients(method, "the model's outputs carry none")
+            raise NoGradients("the model's outputs carry none")
         return outputs.detach()
 
     answers = oracle.read(oracle.outputs(images, rows, with_backward_pass))
     return answers, gradient.nan_to_num_(0, 0, 0)
-
-
-def steepest(goal: Goal, scores: Tensor) -> Tensor:
-    """Its gradient has the direction of the cross-entropy's, and never saturates."""
-    return goal.soft_margin(scores) if goal.confidence is None else goal.fitness(scores)
 
 
 def is_steep(gradient: Tensor) -> Tensor:
@@ -66,24 +50,24 @@ def is_steep(gradient: Tensor) -> Tensor:
     return gradient.flatten(1).abs().amax(1) > 0
 
 
-def granted_one_each(referee: Referee) -> Tensor:
+def granted_one_each(evaluator: AttackEvaluator) -> Tensor:
     """The places of the active searches that can afford one more query."""
-    wanted = torch.ones_like(referee.active, dtype=torch.bool)[:, None]
-    return referee.oracle.grant(referee.active, wanted, referee.reserve).nonzero()[:, 0]
+    wanted = torch.ones_like(evaluator.active, dtype=torch.bool)[:, None]
+    return evaluator.oracle.grant(evaluator.active, wanted, evaluator.reserve).nonzero()[:, 0]
 
 
 def evaluate_with_gradient(
-    referee: Referee, genes: Tensor, render: Render, objective: Measure = steepest
+    evaluator: AttackEvaluator, genes: Tensor, render: Render, objective: Measure = Goal.loss
 ) -> tuple[Tensor, Tensor]:
     """The (active, 1) fitness of one genome per search, and the gradient at its 8-bit candidate."""
-    asked = granted_one_each(referee)
-    rows = referee.active[asked]
-    candidates, goal = render(referee.originals[rows], genes[asked]), referee.goal[rows]
+    asked = granted_one_each(evaluator)
+    rows = evaluator.active[asked]
+    candidates, goal = render(evaluator.images[rows], genes[asked]), evaluator.goals[rows]
     answers, gradient = differentiate(
-        referee.oracle, referee.method, candidates, rows, lambda s, part: objective(goal[part], s)
+        evaluator.oracle, candidates, rows, lambda s, part: objective(goal[part], s)
     )
-    referee.consider(candidates, rows, answers)
-    referee.evidence.add_gradients(rows, is_steep(gradient))
+    evaluator.consider(candidates, rows, answers)
+    evaluator.evidence.add_gradients(rows, is_steep(gradient))
     fitness = torch.full((len(genes), 1), -torch.inf, device=genes.device)
     fitness[asked, 0] = goal.fitness(answers.scores).float().where(answers.valid, -torch.inf)
     if len(asked) < len(genes):
@@ -93,23 +77,22 @@ def evaluate_with_gradient(
     return fitness, gradient
 
 
-class GradientSearch(Search):
+class GradientSearch(AttackSearch):
     """A genome is a [0, 1] image, one per search and generation. Its answer brings `gradient`."""
 
     per_search: ClassVar[tuple[str, ...]] = ("originals",)
-    follows_gradients = has_an_end = True
-    objective = staticmethod(steepest)
+    has_an_end = True
+    objective = staticmethod(Goal.loss)
 
-    def __init__(self, method: Method, referee: Referee, generator: Generator) -> None:
-        super().__init__(referee, generator)
-        self.method = method
-        self.originals = referee.originals[referee.active] / 255
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        super().__init__(evaluator)
+        self.originals = evaluator.originals / 255
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         return (genes * 255).round_().to(torch.uint8)
 
     def evaluate(self, genes: Tensor) -> Tensor:
         fitness, self.gradient = evaluate_with_gradient(
-            self.referee, genes[:, 0], self.toolbox.render, self.objective
+            self.evaluator, genes[:, 0], self.toolbox.render, self.objective
         )
         return fitness

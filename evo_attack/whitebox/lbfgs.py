@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from greenlet import getcurrent, greenlet
 from threadpoolctl import ThreadpoolController
-from torch import Generator, Tensor
+from torch import Tensor
 
-from evo_attack.evolve.referee import Referee
-from evo_attack.goals import Goal
-from evo_attack.methods import LBFGS
+from evo_attack.criteria import log_odds
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.whitebox.gradients import GradientSearch, differentiate, granted_one_each, is_steep
 from evo_attack.whitebox.least_change import LeastChange, Question, Reply
 
@@ -24,16 +23,18 @@ _THREAD_POOLS = ThreadpoolController()
 
 
 class BoxConstrained(GradientSearch):
-    def __init__(self, method: LBFGS, referee: Referee, generator: Generator) -> None:
-        super().__init__(method, referee, generator)
-        goal, scores = referee.goal[referee.active], referee.clean.scores[referee.active]
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        super().__init__(evaluator)
+        goal, scores = evaluator.goal, evaluator.clean.scores[evaluator.active]
         if goal.targeted:
-            rivals = goal.classes[:, None]
+            rivals = goal.targets[:, None]
         else:
-            others = scores.scatter(1, goal.classes[:, None], -torch.inf)
+            others = scores.scatter(1, goal.labels[:, None], -torch.inf)
             rivals = others.topk(min(MOST_RIVALS, scores.shape[1] - 1)).indices
-        gaps = (scores.amax(1, keepdim=True) - scores.gather(1, rivals)).clamp(1e-3 * referee.unit)
-        budgets = referee.oracle.remaining(referee.active) - referee.reserve
+        gaps = (scores.amax(1, keepdim=True) - scores.gather(1, rivals)).clamp(
+            1e-3 * evaluator.unit
+        )
+        budgets = evaluator.oracle.remaining(evaluator.active) - evaluator.reserve
         originals = self.originals.flatten(1).double().cpu().numpy()
         self._workers = [greenlet(self._work) for _ in originals]
         tasks = zip(originals, rivals.tolist(), gaps.tolist(), budgets.tolist(), strict=True)
@@ -51,32 +52,34 @@ class BoxConstrained(GradientSearch):
         return images.float().to(self.generator.device).view_as(self.originals)[:, None]
 
     def evaluate(self, genes: Tensor) -> Tensor:
-        referee, device = self.referee, genes.device
-        asked = granted_one_each(referee)
+        evaluator, device = self.evaluator, genes.device
+        asked = granted_one_each(evaluator)
         self._asked = asked.tolist()
         questions = [self._questions[place] for place in self._asked]
-        rows, images = referee.active[asked], genes[asked, 0]
-        aims = Goal(torch.tensor([q.target for q in questions], device=device), targeted=True)
+        rows, images = evaluator.active[asked], genes[asked, 0]
+        aims = torch.tensor([q.target for q in questions], device=device)
         softness = torch.tensor([q.softness for q in questions], device=device)[:, None]
-        confidence = referee.goal.confidence
+        confidence = evaluator.goals.confidence
 
         def objective(scores: Tensor, part: slice) -> Tensor:
             """Minus the cross-entropy of sharpened scores; at its knee, the goal is just met."""
             if confidence is None:
-                return F.logsigmoid(aims[part].odds(scores / softness[part]))
+                return F.logsigmoid(log_odds(scores / softness[part], aims[part]))
             return F.logsigmoid(lead(scores, part) / softness[part, 0])
 
         def lead(scores: Tensor, part: slice) -> Tensor:
             if confidence is None:
-                return referee.goal[rows[part]].margin(scores)
-            return aims[part].odds(scores) - math.log(max(confidence / (1 - confidence), 1))
+                return evaluator.goals[rows[part]].margin(scores)
+            return log_odds(scores, aims[part]) - math.log(max(confidence / (1 - confidence), 1))
 
-        answers, gradient = differentiate(referee.oracle, self.method, images, rows, objective)
-        referee.evidence.add_gradients(rows, is_steep(gradient))
-        referee.evidence.add_answers(rows, referee.goal[rows].margin(answers.scores), answers.valid)
+        answers, gradient = differentiate(evaluator.oracle, images, rows, objective)
+        evaluator.evidence.add_gradients(rows, is_steep(gradient))
+        evaluator.evidence.add_answers(
+            rows, evaluator.goals[rows].margin(answers.scores), answers.valid
+        )
         everything = slice(None)
         # A lead within the model's rounding might not survive the confirming query.
-        least_lead = referee.oracle.rounding * referee.unit
+        least_lead = evaluator.oracle.rounding * evaluator.unit
         reached = answers.valid & (lead(answers.scores, everything) > least_lead)
         values = objective(answers.scores, everything).float()
         slopes = gradient.flatten(1).neg_().double().cpu().numpy()
@@ -84,12 +87,12 @@ class BoxConstrained(GradientSearch):
 
         if final := [place for place, question in enumerate(questions) if question.final]:
             offered = torch.tensor(final, device=device)
-            candidates = self.toolbox.render(referee.originals[rows[offered]], images[offered])
-            referee.consider(candidates, rows[offered], answers[offered])
+            candidates = self.toolbox.render(evaluator.images[rows[offered]], images[offered])
+            evaluator.consider(candidates, rows[offered], answers[offered])
             ran_low = torch.tensor([questions[place].ran_low for place in final], device=device)
             # Its line searches need answers that repeat, and it must end on an image that fools.
-            referee.evidence.cut_short[rows[offered]] = (
-                ran_low | ~reached[offered] | referee.oracle.varies
+            evaluator.evidence.cut_short[rows[offered]] = (
+                ran_low | ~reached[offered] | evaluator.oracle.varies
             )
         fitness = torch.full(genes.shape[:2], -torch.inf, device=device)
         return fitness.index_copy_(0, asked, values[:, None])
@@ -100,7 +103,7 @@ class BoxConstrained(GradientSearch):
             for place, reply in zip(self._asked, self._replies, strict=True):
                 self._questions[place] = self._workers[place].switch(reply)
         ended = [worker.dead for worker in self._workers]
-        self.referee.end_searches(torch.tensor(ended, device=genes.device))
+        self.evaluator.end_searches(torch.tensor(ended, device=genes.device))
 
     def retire(self, staying: Tensor) -> None:
         super().retire(staying)

@@ -7,11 +7,10 @@ answer improves. That fools many more images than following the gradient of a re
 
 import torch
 import torch.nn.functional as F
-from torch import Generator, Tensor
+from torch import Tensor
 
-from evo_attack.evolve.pixel_swaps import FewPixels
-from evo_attack.evolve.referee import Referee
-from evo_attack.methods import SparsePGD
+from evo_attack.blackbox.pixel_swaps import FewPixels
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.whitebox.gradients import evaluate_with_gradient
 
 MOMENTUM = 0.8
@@ -24,11 +23,10 @@ class SparseGradient(FewPixels):
     """Each generation's first child also gives its gradient."""
 
     per_search = (*FewPixels.per_search, "originals", "momentum", "energy")
-    follows_gradients = True
 
-    def __init__(self, method: SparsePGD, referee: Referee, generator: Generator) -> None:
-        super().__init__(method, referee, generator)
-        self.originals = referee.originals[referee.active] / 255
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        super().__init__(evaluator)
+        self.originals = evaluator.originals / 255
         self.momentum = torch.zeros_like(self.originals)
         self.energy = torch.zeros_like(self.originals[:, :1])
 
@@ -45,7 +43,7 @@ class SparseGradient(FewPixels):
         )
 
     def evaluate(self, genes: Tensor) -> Tensor:
-        first, gradient = evaluate_with_gradient(self.referee, genes[:, 0], self.toolbox.render)
+        first, gradient = evaluate_with_gradient(self.evaluator, genes[:, 0], self.toolbox.render)
         gradient = _unit_rms(gradient)
         self.momentum.lerp_(gradient, 1 - MOMENTUM)
         self.energy.lerp_(gradient.square().mean(1, keepdim=True), 1 - MOMENTUM)

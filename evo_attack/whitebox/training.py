@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from evo_attack.answers import Answers
+from evo_attack.criteria import Goal, WrongClass
 from evo_attack.evolve.operators import integers, uniform
-from evo_attack.goals import Goal
-from evo_attack.methods import Training
-from evo_attack.whitebox.steps import random_start, sign_step
+from evo_attack.oracle.answers import Answers
+from evo_attack.whitebox.sign_steps import random_start, sign_step
+from evo_attack.whitebox.training_settings import Training
 
 Scores = Callable[[Tensor], Tensor]
 
 
-def climb(
+def pgd_steps(
     scores: Scores,
     images: Tensor,
     goal: Goal,
@@ -28,21 +28,25 @@ def climb(
     current = start
     for _ in range(steps):
         current = current.detach().requires_grad_()
-        nearness = goal.soft_margin(scores(current)).sum()
+        nearness = goal.loss(scores(current)).sum()
         (gradient,) = torch.autograd.grad(nearness, current, materialize_grads=True)
         current = sign_step(current.detach(), gradient, size, images, eps)
     return current
 
 
+def _unscaled(labels: Tensor) -> Goal:
+    return Goal(WrongClass(), labels=labels, sharpness=torch.ones_like(labels))
+
+
 def fgsm(scores: Scores, images: Tensor, goal: Goal, eps: float) -> Tensor:
-    return climb(scores, images, goal, images, eps, eps, 1)
+    return pgd_steps(scores, images, goal, images, eps, eps, 1)
 
 
 def pgd(
     scores: Scores, images: Tensor, goal: Goal, eps: float, steps: int, generator: Generator
 ) -> Tensor:
     size = eps * (1.25 if steps == 1 else 2.5 / steps)
-    return climb(scores, images, goal, random_start(images, eps, generator), eps, size, steps)
+    return pgd_steps(scores, images, goal, random_start(images, eps, generator), eps, size, steps)
 
 
 def weighted_inputs(
@@ -55,7 +59,7 @@ def weighted_inputs(
 ) -> list[tuple[float, Tensor]]:
     """The images of this step's loss, each with its weight. `done` runs from 0 to 1."""
     eps = float(method.eps) * (min(1, done / method.warm_up) if method.warm_up else 1)
-    goal = Goal(labels, targeted=False)
+    goal = _unscaled(labels)
     if method.mode == "plain":
         return [(1, images)]
     if method.mode == "mixed":
@@ -90,8 +94,8 @@ def accuracies(
     for images, labels in batches:
         with torch.no_grad():
             clean = scores(images)
-        goal, valid = Goal(labels, targeted=False), clean.isfinite().all(1)
-        scaled = goal.scaled_to(Answers(clean, False, valid, clean))
+        goal, valid = _unscaled(labels), clean.isfinite().all(1)
+        scaled = Goal.of(WrongClass(), Answers(clean, False, valid, clean), labels=labels)
         one_step = fgsm(scores, images, goal, eps)
         many_steps = pgd(scores, images, scaled, eps, method.judging_steps, generator)
         with torch.no_grad():

@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch.optim.adam import adam
 
+from evo_attack.criteria import Goal
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import integers, uniform
-from evo_attack.evolve.referee import Referee
-from evo_attack.evolve.search import Search
-from evo_attack.goals import Goal
-from evo_attack.methods import UniversalPatch
-from evo_attack.oracle import Oracle
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.oracle.counting import Oracle
 from evo_attack.whitebox.gradients import differentiate
 
 GREATEST_TURN = math.radians(22.5)
@@ -57,7 +56,9 @@ def pasted_at(area: float, patch: Tensor, images: Tensor, generator: Generator) 
 
 
 def train_patch(
-    method: UniversalPatch,
+    area: float,
+    steps: int,
+    images_per_step: int,
     oracle: Oracle,
     images: Tensor,
     goal: Goal,
@@ -70,8 +71,8 @@ def train_patch(
     `state` is kept up to date for `on_step` to save. If it comes filled, training goes on from it.
     """
     channels, height, width = oracle.shape
-    side = math.ceil(2 * math.sqrt(method.area * height * width / math.pi))
-    least, most = (method.area * multiple for multiple in TRAINING_AREAS)
+    side = math.ceil(2 * math.sqrt(area * height * width / math.pi))
+    least, most = (area * multiple for multiple in TRAINING_AREAS)
     if state:
         generator.set_state(state["generator"])
     else:
@@ -83,18 +84,18 @@ def train_patch(
         {name: state[name].to(oracle.device) for name in ("patch", "exp_avg", "exp_avg_sq")}
     )
     patch = state["patch"].requires_grad_()
-    for step in range(int(state["step"]), method.steps):
-        chosen = integers(generator, len(images), method.images_per_step)
+    for step in range(int(state["step"]), steps):
+        chosen = integers(generator, len(images), images_per_step)
         areas = least + (most - least) * uniform(generator, len(chosen))
         with torch.enable_grad():
             patched = paste(patch, images[chosen] / 255, areas, generator)
         nearness = partial(_nearness, goal[chosen])
-        _, gradient = differentiate(oracle, method, patched, torch.zeros_like(chosen), nearness)
+        _, gradient = differentiate(oracle, patched, torch.zeros_like(chosen), nearness)
         slopes = list(torch.autograd.grad(patched, patch, gradient))
         # The function, since the Adam class spends seconds importing torch's compiler.
         adam(
             [patch.data], slopes, [state["exp_avg"]], [state["exp_avg_sq"]], [], [state["step"]],
-            lr=LEARNING_RATE * (1 - step / method.steps), beta1=0.9, beta2=0.999, eps=1e-8,
+            lr=LEARNING_RATE * (1 - step / steps), beta1=0.9, beta2=0.999, eps=1e-8,
             weight_decay=0, amsgrad=False, maximize=True,
         )  # fmt: skip
         patch.data.clamp_(0, 1)
@@ -104,33 +105,25 @@ def train_patch(
 
 
 def _nearness(goal: Goal, scores: Tensor, part: slice) -> Tensor:
-    return F.logsigmoid(goal[part].soft_margin(scores))
+    return F.logsigmoid(goal[part].loss(scores))
 
 
-class PatchTrial(Search):
+class PatchTrial(AttackSearch):
     """One try per image, wherever the patch happens to land: it is not fitted to the image."""
 
-    follows_gradients = has_an_end = True
+    has_an_end = True
 
-    def __init__(
-        self,
-        patch: Tensor,
-        steep: bool,
-        method: UniversalPatch,
-        referee: Referee,
-        generator: Generator,
-    ) -> None:
+    def __init__(self, evaluator: AttackEvaluator, patch: Tensor, steep: bool) -> None:
         """`steep` says whether the patch's training had any gradient to follow."""
-        super().__init__(referee, generator)
-        self.patch, self.area = patch, method.area
-        referee.evidence.add_preparation(steep)
+        super().__init__(evaluator)
+        self.patch, self.area = patch, evaluator.threat.bound
+        evaluator.evidence.add_preparation(steep)
 
     def generate(self) -> Tensor:
-        originals = self.referee.originals[self.referee.active]
-        return pasted_at(self.area, self.patch, originals, self.generator)[:, None]
+        return pasted_at(self.area, self.patch, self.evaluator.originals, self.generator)[:, None]
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         return genes
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        self.referee.end_searches()
+        self.evaluator.end_searches()

@@ -44,7 +44,7 @@ def test_l2_nears_the_linear_optimum(search, share):
 def test_a_rounded_change_uses_its_length_without_passing_it(eps):
     images = random_images(20, (3, 16, 16))
     directions = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-    lengths = ea.L2().distance(images, onto_sphere(images, directions, eps))
+    lengths = ea.L2().threat.distance(images, onto_sphere(images, directions, eps))
     assert lengths.max() <= eps and lengths.median() > 0.85 * eps
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import evo_attack as ea
-from evo_attack.evolve.painting import paint
+from evo_attack.proposals.painting import paint
 from tests.toys import Linear, best_pixel_margins, random_images
 
 

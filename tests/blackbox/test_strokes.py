@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from evo_attack.blackbox import strokes as columns
 from evo_attack.blackbox.l2 import onto_sphere
-from evo_attack.blackbox.strokes import Strokes
+from evo_attack.proposals import strokes as columns
+from evo_attack.proposals.strokes import Strokes
 from tests.toys import random_images
 
 SHAPE = (3, 12, 20)

@@ -8,7 +8,7 @@ from PIL import Image
 
 import cppn
 import evo_attack as ea
-from evo_attack.runs.folder import RunFolder
+from evo_attack.storage.folder import RunFolder
 from tests.toys import SHAPE, Linear, convolutional
 
 each_encoding = pytest.mark.parametrize(

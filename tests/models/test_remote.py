@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import evo_attack as ea
 from evo_attack.models.remote import connection
 from evo_attack.models.remote.connection import Message
-from evo_attack.runs.folder import RunFolder
+from evo_attack.storage.folder import RunFolder
 from tests.servers.fake import NAMES, FakeServer
 from tests.toys import SHAPE, Linear, random_images, same_results
 

@@ -8,8 +8,8 @@ from PIL import Image
 
 import evo_attack as ea
 from evo_attack.data.pictures import save_png
-from evo_attack.results import wilson_interval
-from evo_attack.runs.folder import RunFolder
+from evo_attack.results.formatting import wilson_interval
+from evo_attack.storage.folder import RunFolder
 from tests.toys import Linear, random_images, same_results
 
 

@@ -10,8 +10,8 @@ import torch
 from distributed import Client, LocalCluster
 
 import evo_attack as ea
-from evo_attack.runs import checkpoints
-from evo_attack.tally import LOST
+from evo_attack.oracle.statistics import LOST
+from evo_attack.storage import checkpoints
 from tests.servers.fake import FakeServer
 from tests.toys import SHAPE, Linear, random_images, same_results
 
@@ -168,7 +168,7 @@ def test_a_worker_killed_in_every_later_unit_never_hangs_the_run(tmp_path):
 
 
 def test_a_run_whose_workers_never_come_back_ends(monkeypatch):
-    monkeypatch.setattr("evo_attack.runs.cluster.LONGEST_WAIT_FOR_WORKERS", 1)
+    monkeypatch.setattr("evo_attack.executors.cluster.LONGEST_WAIT_FOR_WORKERS", 1)
     cluster = LocalCluster(n_workers=1, **LOCAL)
     options = {"scheduler": cluster.scheduler_address, "progress": lambda _: cluster.scale(0)}
     with cluster, pytest.raises(ea.ModelError, match="workers have died"):

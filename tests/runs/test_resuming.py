@@ -14,10 +14,10 @@ import pytest
 import torch
 
 import evo_attack as ea
-from evo_attack.runs import checkpoints
-from evo_attack.runs.folder import RunFolder
-from evo_attack.runs.witness import CAUSE
-from evo_attack.tally import LOST
+from evo_attack.oracle.statistics import LOST
+from evo_attack.storage import checkpoints
+from evo_attack.storage.folder import RunFolder
+from evo_attack.storage.probes import CAUSE
 from tests.toys import SHAPE, Linear, random_images, same_results
 
 IMAGES = random_images(12)
@@ -60,7 +60,7 @@ def test_an_interrupted_attack_goes_on_to_the_same_result(
     resumed = ea.attack(model, IMAGES, None, method, 80, unit_size=5, out=tmp_path / "b")
     assert same_results(resumed, unbroken)
     assert resumed.queries.sum() + sum(resumed.overhead.values()) == model.received
-    assert resumed.overhead[LOST] == last_call or method.query_only_twin
+    assert resumed.overhead[LOST] == last_call or method.needs_gradients
     assert 1 <= resumed.overhead[CAUSE] <= 25
     for name in (
         "results.csv",
@@ -166,7 +166,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
 
 SLOW_MODEL = """
 import time
-from evo_attack.runs import checkpoints
+from evo_attack.storage import checkpoints
 from tests.toys import Linear
 
 checkpoints.INTERVAL = 0.05

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 import evo_attack as ea
-from evo_attack.runs import checkpoints
-from evo_attack.runs.folder import RunFolder
-from evo_attack.runs.witness import CAUSE
-from evo_attack.tally import LOST
+from evo_attack.oracle.statistics import LOST
+from evo_attack.storage import checkpoints
+from evo_attack.storage.folder import RunFolder
+from evo_attack.storage.probes import CAUSE
 from tests.servers.fake import FakeServer
 from tests.toys import SHAPE, Linear, convolutional, random_images, same_results
 

@@ -23,7 +23,7 @@ def least_linf_margins(model, images, levels):
     [(np.float32(8 / 255), 8), (torch.tensor(8 / 255), 8), ("8/255", 8), (0.25, 63), (0.3, 76)],
 )
 def test_eps_is_whole_levels(eps, levels):
-    assert ea.FGSM(eps).bound == levels
+    assert ea.FGSM(eps).threat.bound == levels
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import evo_attack as ea
-from evo_attack.runs import checkpoints
-from evo_attack.runs.training import _notes
+from evo_attack.storage import checkpoints
+from evo_attack.tasks.train import _notes
 from tests.toys import convolutional, random_images
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from evo_attack.errors import InputError
-from evo_attack.masking import Secrets
+from evo_attack.redaction import Secrets
 from evo_attack.settings import ServerSettings
 
 _HEADER = re.compile(r"([\w-]+)\s*:\s*([ -~]+)", re.ASCII)

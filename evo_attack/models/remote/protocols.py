@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from evo_attack.classes import Classes
+from evo_attack.data.classes import Classes
 from evo_attack.errors import InputError, ModelError
 from evo_attack.models.backend import declared_sizes
 from evo_attack.models.remote.connection import Connection, Message, Refusal

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from evo_attack.classes import Classes
+from evo_attack.data.classes import Classes
+from evo_attack.data.image_format import Shape
 from evo_attack.errors import ModelError, described
-from evo_attack.image_format import Shape
 from evo_attack.models.backend import Backend, Resend
 from evo_attack.models.model import Model
 from evo_attack.models.remote.connection import Connection, Refusal
@@ -129,5 +129,7 @@ def load_served(
             credentials.scrubbed(f"Cannot use the server {name} ({described(error)}).")
         ) from None
     if isinstance(protocol, TopClasses):
-        return replace(Server(protocol).as_model(name, shape, "nhwc"), outputs="probabilities")
-    return Server(protocol).as_model(name, shape, layout)
+        return replace(
+            Model.of_backend(Server(protocol), name, shape, "nhwc"), outputs="probabilities"
+        )
+    return Model.of_backend(Server(protocol), name, shape, layout)

@@ -1,0 +1,36 @@
+"""Random search within each threat: the yardstick that a guided search must beat."""
+
+import torch
+from torch import Tensor
+
+from evo_attack.blackbox.l2 import onto_sphere
+from evo_attack.blackbox.linf import shifted
+from evo_attack.blackbox.patch import stamp
+from evo_attack.evolve.operators import integers, normal, offspring_count, uniform
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.threats import L2Threat, LinfThreat
+
+
+class RandomSearch(AttackSearch):
+    """Each candidate is drawn as it is rendered, so the genes say nothing."""
+
+    learns = False
+    queries = 0
+
+    def generate(self) -> Tensor:
+        return torch.zeros(
+            self.searches, offspring_count(self.queries), device=self.generator.device
+        )
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        generator, threat = self.generator, self.evaluator.threat
+        if isinstance(threat, L2Threat):
+            return onto_sphere(images, normal(generator, *images.shape), threat.bound)
+        if isinstance(threat, LinfThreat):
+            return shifted(images, (2 * integers(generator, 2, *images.shape) - 1) * threat.bound)
+        side = int(threat.bound)
+        signs = integers(generator, 2, len(images), self.channels, side, side)
+        return stamp(images, signs, uniform(generator, len(images), 2))
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        self.queries += genes.shape[1]

@@ -1,0 +1,33 @@
+"""Where work runs: in this process, or on Dask workers, behind one interface."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from evo_attack.executors.jobs import Executor, InProcess
+from evo_attack.models.model import Model
+from evo_attack.models.session import open_session
+from evo_attack.settings import EngineSettings
+
+
+@contextmanager
+def open_executor(model: Model, engine: EngineSettings) -> Iterator[Executor]:
+    if engine.workers is None and engine.scheduler is None:
+        with open_session(model, engine.device, engine.compile) as session:
+            yield InProcess(session)
+    else:
+        from evo_attack.executors.cluster import open_cluster  # which needs the extra
+
+        with open_cluster(model, engine) as executor:
+            yield executor
+
+
+@contextmanager
+def shared_workers(engine: EngineSettings) -> Iterator[EngineSettings]:
+    """Start local workers once, for several runs."""
+    if engine.workers is None:
+        yield engine
+    else:
+        from evo_attack.executors.cluster import local_scheduler
+
+        with local_scheduler(engine) as shared:
+            yield shared

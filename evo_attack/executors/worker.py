@@ -1,0 +1,139 @@
+"""What runs on a Dask worker. It shares no disk with the run, so all else travels as messages."""
+
+import pickle
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
+from threading import Lock
+from typing import Any
+
+import torch
+
+from evo_attack.errors import EvoAttackError, InputError, import_extra
+from evo_attack.executors.jobs import Job, JobContext, perform
+from evo_attack.models.loading import load_model
+from evo_attack.models.session import Session, open_session
+from evo_attack.oracle.statistics import Recorder
+from evo_attack.settings import EngineSettings
+from evo_attack.storage.folder import CHECKPOINTS, RunFolder
+from evo_attack.storage.identity import network_checksum
+from evo_attack.storage.journal import Journal
+
+distributed = import_extra("distributed", "dask")
+CHANNEL_TIMEOUT = 5
+"""Seconds. A job whose channel has been closed is no longer wanted, and must free its worker."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a worker gets the model. Its spec may hold credentials, so Dask never prints it."""
+
+    token: str
+    checksum: int | str
+    engine: EngineSettings
+    spec: str | None = field(repr=False)
+    options: dict[str, Any] = field(repr=False)
+    pickled: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class JournalCopy:
+    """A job's journal, with its saved segments by file name."""
+
+    key: str
+    keeps_answers: bool
+    files: dict[str, bytes] = field(repr=False)
+
+
+class _Host:
+    """A worker process's one open model. Jobs take turns, since they seed the global generators."""
+
+    lock, stack, token = Lock(), ExitStack(), ""
+    session: Session
+
+    @classmethod
+    def session_for(cls, recipe: Recipe) -> Session:
+        if cls.token == recipe.token:
+            return cls.session
+        cls.stack.close()
+        cls.token = ""
+        if recipe.spec is None:
+            model = pickle.loads(recipe.pickled)
+        elif (
+            network_checksum(model := load_model(recipe.spec, **recipe.options)) != recipe.checksum
+        ):
+            raise InputError(
+                f"{model.name} has other weights on a worker than here. If you changed it after "
+                "loading it, pass its network; otherwise give all machines the same files."
+            )
+        device, name = recipe.engine.device, distributed.get_worker().name
+        if device in (None, "cuda") and torch.cuda.device_count() > 1 and isinstance(name, int):
+            device = f"cuda:{name % torch.cuda.device_count()}"
+        cls.session = cls.stack.enter_context(open_session(model, device, recipe.engine.compile))
+        cls.token = recipe.token
+        return cls.session
+
+
+class _SharedCount(Recorder):
+    """Kept on the scheduler, so that a job rerun after its worker died knows what was spent."""
+
+    def __init__(self, channel: str) -> None:
+        self._variable = distributed.Variable(channel)
+        self.sent = self._variable.get(timeout=CHANNEL_TIMEOUT)
+
+    def count(self, sent: int) -> None:
+        self.sent = sent
+        self._variable.set(sent)
+
+
+class _MirroredJournal(_SharedCount, Journal):
+    """A journal in a scratch folder, whose checkpoints are all sent on to the run's own."""
+
+    def __init__(self, channel: str, copy: JournalCopy, scratch: RunFolder) -> None:
+        for name, content in copy.files.items():
+            scratch.new_file(f"{CHECKPOINTS}/{name}").write_bytes(content)
+        Journal.__init__(self, scratch, copy.key, copy.keeps_answers)
+        _SharedCount.__init__(self, channel)
+        self._queue, self._place_of_files = distributed.Queue(channel), scratch.file(CHECKPOINTS)
+        self._mirrored = self._versions()
+
+    def count(self, sent: int) -> None:
+        self.mirror()
+        super().count(sent)
+
+    def mirror(self) -> None:
+        """Send the files that have changed, by name, and then None for those that are gone."""
+        before, now = self._mirrored, self._versions()
+        changed = [name for name in now if now[name] != before.get(name)]
+        files = [(name, (self._place_of_files / name).read_bytes()) for name in changed]
+        if changes := [*files, *((name, None) for name in before.keys() - now.keys())]:
+            self._queue.put(changes)
+        self._mirrored = now
+
+    def _versions(self) -> dict[str, int]:
+        paths = self._place_of_files.glob("*.safetensors")
+        return {path.name: path.stat().st_mtime_ns for path in paths}
+
+
+def run_job(
+    recipe: Recipe,
+    job: Job,
+    channel: str,
+    journal: JournalCopy | None,
+) -> tuple[Any, list[str]]:
+    """The result and the warnings. A known error is the result, or Dask would log its traceback."""
+    heard: list[str] = []
+    recorder: Recorder
+    with ExitStack() as stack:
+        if journal:
+            scratch = RunFolder(stack.enter_context(TemporaryDirectory()))
+            recorder = _MirroredJournal(channel, journal, scratch)
+            stack.callback(recorder.mirror)
+        else:
+            recorder = _SharedCount(channel)
+        try:
+            with _Host.lock, torch.no_grad():
+                context = JobContext(_Host.session_for(recipe), recorder, heard.append)
+                return perform(job, context), heard
+        except EvoAttackError as error:
+            return error, heard

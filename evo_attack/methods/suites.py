@@ -1,0 +1,92 @@
+"""Which methods a comparison runs."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, NamedTuple, get_args
+
+from evo_attack.errors import InputError, require_choice
+from evo_attack.methods.base import Method
+from evo_attack.methods.query_only import L2, Linf, Pixel
+from evo_attack.methods.with_gradients import FGSM, LBFGS, PGD, SparsePGD
+from evo_attack.threats import Amount
+
+Family = Literal["pixel", "linf", "l2"]
+
+
+class Entry(NamedTuple):
+    """A method, and whether it is to see labels alone."""
+
+    method: Method
+    labels_only: bool = False
+
+    @property
+    def sees(self) -> str:
+        if self.method.needs_gradients:
+            return "gradients"
+        return "labels" if self.labels_only or self._search == "random" else "scores"
+
+    @property
+    def title(self) -> str:
+        """Its name, with the settings that neither the threat nor a default gives."""
+        own = [
+            f"{field.name}={getattr(self.method, field.name)}"
+            for field in fields(self.method)  # type: ignore[arg-type]
+            if field.name not in ("eps", "pixels", "size", "search")
+            and getattr(self.method, field.name) != field.default
+        ]
+        return ", ".join([self.name, *own])
+
+    @property
+    def name(self) -> str:
+        name = type(self.method).__name__
+        titles = {"random": "Random search", "guided": name}
+        return titles.get(self._search, f"{name} ({self._search.upper()})")
+
+    @property
+    def _search(self) -> str:
+        return getattr(self.method, "search", "guided")
+
+
+@dataclass(frozen=True)
+class Threats:
+    """The threats of a comparison.
+
+    Attributes:
+        threats: Which kinds to run.
+        pixels: The numbers of pixels.
+        linf: The L-infinity bounds, such as 8/255.
+        l2: The L2 bounds.
+    """
+
+    threats: tuple[Family, ...] = ("pixel", "linf", "l2")
+    pixels: tuple[int, ...] = (1, 3)
+    linf: tuple[Amount, ...] = ("2/255", "8/255")
+    l2: tuple[Amount, ...] = (0.25, 0.5)
+
+    def __post_init__(self) -> None:
+        for name in ("threats", "pixels", "linf", "l2"):
+            value = getattr(self, name)
+            object.__setattr__(
+                self, name, tuple(value) if isinstance(value, list | tuple) else (value,)
+            )
+        for family in self.threats:
+            require_choice("threats", family, get_args(Family))
+        if not self.entries():
+            raise InputError("There is no threat to compare.")
+
+    def entries(self) -> list[Entry]:
+        """For each threat and bound: with gradients, with scores, with labels, and at random."""
+        entries = []
+        for k in self.pixels if "pixel" in self.threats else ():
+            entries += [Entry(m) for m in (SparsePGD(k), Pixel(k), Pixel.paper(k))]
+            entries += [Entry(Pixel(k), True), Entry(Pixel(k, "random"))]
+        for eps in self.linf if "linf" in self.threats else ():
+            entries += [Entry(m) for m in (FGSM(eps), PGD(eps), Linf(eps))]
+            entries += [Entry(Linf(eps), True), Entry(Linf(eps, "random"))]
+        for eps in self.l2 if "l2" in self.threats else ():
+            entries += [
+                Entry(LBFGS(eps)),
+                Entry(L2(eps)),
+                Entry(L2(eps), True),
+                Entry(L2(eps, "random")),
+            ]
+        return list(dict.fromkeys(entries))

@@ -1,0 +1,1 @@
+"""The only door from a search to the model, and what the model's answers mean."""

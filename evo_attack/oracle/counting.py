@@ -1,0 +1,284 @@
+"""The only door from a search to the model: it counts, caps and batches every query."""
+
+from collections import Counter
+from collections.abc import Callable
+from threading import Lock
+
+import torch
+from torch import Tensor
+
+from evo_attack.data.image_format import Shape
+from evo_attack.errors import ModelError, QueriesExhausted, is_out_of_memory
+from evo_attack.models.session import Session, batch_size_for, default_batch_size
+from evo_attack.oracle.answers import Answers, OutputKind
+from evo_attack.oracle.condensing import FEW_CLASSES, condensed, expanded
+from evo_attack.oracle.statistics import LOST, QueryStats, Recorder
+from evo_attack.settings import Access, EngineSettings
+
+UNLIMITED = 2**62
+MOST_SCORES_AT_ONCE = 2**24
+Score = Callable[[Tensor], Tensor]
+Through = Callable[[Score, Tensor, int], Tensor]
+"""Takes the call to the model, a batch and its offset, and returns the batch's outputs."""
+
+
+class Oracle:
+    """Asks the model on behalf of many searches at once. A search is known by its row.
+
+    Its counts and what it knows of the model change only through its own methods.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        shape: Shape,
+        engine: EngineSettings,
+        *,
+        access: Access = "scores",
+        max_queries: int | None = None,
+        recorder: Recorder | None = None,
+        earlier: QueryStats | None = None,
+    ) -> None:
+        self._session, self.access, self._max_queries = session, access, max_queries
+        self._may_leave_device = engine.device is None
+        self.device, self.shape = session.device, shape
+        self._fewest, self._resending = session.model.batch_limits[0], Lock()
+        self._recorder, earlier = recorder or Recorder(), earlier or QueryStats()
+        self.batch_size = batch_size_for(session.model, shape, self.device, engine)
+        self.batch_size = min(self.batch_size, session.most_that_fit or self.batch_size)
+        self._kind = OutputKind(session.model.outputs, earlier.outputs)
+        self._columns, self._varies = earlier.columns, earlier.varies
+        self._graded = earlier.graded
+        self._sent = max(earlier.sent, self._recorder.sent)
+        self._overhead = Counter(earlier.overhead)
+        self._overhead[LOST] += self._sent - earlier.sent  # until `replay` brings them back
+        self.open(0, 0)
+
+    def open(self, searches: int, budget: int, carried: Tensor | None = None) -> None:
+        """Start counting for new searches, those in `carried` with their clean query spent."""
+        self._budget = budget
+        self._spent = torch.zeros(searches, dtype=torch.int64, device=self.device)
+        if carried is not None:
+            self._spent += carried
+
+    def note_repeat(self, differs: Tensor) -> None:
+        """Told, for images asked about again, where arithmetic cannot explain the difference."""
+        self._varies |= bool(differs.any())
+
+    def note_grades(self, answers: Answers) -> None:
+        self._graded = self._graded or not answers.are_labels
+
+    @property
+    def budget(self) -> int:
+        """Of each open search."""
+        return self._budget
+
+    @property
+    def spent(self) -> Tensor:
+        """(searches,) the answers that each open search has used."""
+        return self._spent
+
+    @property
+    def sent(self) -> int:
+        """All the images that the model has received."""
+        return self._sent
+
+    @property
+    def varies(self) -> bool:
+        """Whether the model has given different answers to one image."""
+        return self._varies
+
+    @property
+    def graded(self) -> bool:
+        """Whether the model has shown more than a label."""
+        return self._graded
+
+    @property
+    def columns(self) -> int | None:
+        """How many numbers an answer has; None before the first."""
+        return self._columns
+
+    @property
+    def output_kind(self) -> str:
+        return self._kind.name
+
+    @property
+    def classes(self) -> int:
+        """How many classes the model has; known after its first answer."""
+        return max(self._columns or 0, 2)
+
+    @property
+    def answered(self) -> int:
+        """The sum of `spent` over the whole run, known without waiting for the device."""
+        return self._sent - self._overhead.total()
+
+    def stats(self) -> QueryStats:
+        kind = self.output_kind if self._columns else None
+        return QueryStats(
+            self._sent, dict(+self._overhead), kind, self._columns, self._varies, self._graded
+        )
+
+    @property
+    def rounding(self) -> float:
+        return self._session.rounding
+
+    @property
+    def left_in_run(self) -> int:
+        if self._max_queries is None:
+            return UNLIMITED
+        return self._max_queries - self._sent + self._recorder.pending
+
+    @property
+    def left_in_budget(self) -> int:
+        """For a run that is one search."""
+        return min(self._budget - self.answered, self.left_in_run)
+
+    @property
+    def chunk_size(self) -> int:
+        """How many candidates to render and ask about at a time. It ignores `batch_size`."""
+        batch = default_batch_size(self.shape, self.device)
+        fitting = max(1, MOST_SCORES_AT_ONCE // self.classes)
+        return min(batch * (32 if self.device.type == "cpu" else 4), fitting)
+
+    def remaining(self, rows: Tensor) -> Tensor:
+        return self._budget - self._spent[rows]
+
+    def grant(self, rows: Tensor, wanted: Tensor, reserve: int = 0) -> Tensor:
+        """Which of the (rows, offspring) wanted queries fit, keeping `reserve` for each row."""
+        if wanted.numel() == 0:
+            return wanted
+        granted = wanted & (wanted.cumsum(1) <= self._budget - reserve - self._spent[rows, None])
+        if self._max_queries is not None:
+            # A row that gets no query needs no reserve, so the last queries are not stranded.
+            left = self.left_in_run
+            allowed = max(left - reserve * len(rows), left // (1 + reserve))
+            in_turn = granted.T.flatten().cumsum(0).view(-1, len(rows)).T
+            granted &= in_turn <= allowed
+        return granted
+
+    def ask(
+        self,
+        images: Tensor,
+        rows: Tensor | None = None,
+        *,
+        focus: Tensor | None = None,
+        alone: bool = False,
+    ) -> Answers:
+        """What the searches of `rows` may see of the model's answers to these images."""
+        return self.read(self.outputs(images, rows, focus=focus, alone=alone))
+
+    def read(self, outputs: Tensor) -> Answers:
+        return self.read_whole(outputs).limited(self.access)
+
+    def read_whole(self, outputs: Tensor) -> Answers:
+        return self._kind.read(outputs)
+
+    @torch.no_grad()
+    def outputs(
+        self,
+        images: Tensor,
+        rows: Tensor | None = None,
+        through: Through | None = None,
+        *,
+        focus: Tensor | None = None,
+        alone: bool = False,
+    ) -> Tensor:
+        """The model's own numbers for uint8 images, each charged to the search in `rows`.
+
+        Without `rows`, all are charged to the first search. With a `focus`, the one class per
+        image that matters beside the top ones, wide answers are condensed. Images that go `alone`
+        get a call each.
+        """
+        parts: list[Tensor] = []
+        before = self.answered
+        done, batches = 0, self._session.batches_per_call
+        while done < len(images):
+            some = slice(done, done + (1 if alone else self.batch_size * batches))
+            try:
+                part = self._send(
+                    images[some], done, through, focus if focus is None else focus[some]
+                )
+            except (QueriesExhausted, ModelError) as error:
+                cause = (
+                    "a failed call" if isinstance(error, ModelError) else "cut off by max_queries"
+                )
+                self._overhead += Counter({cause: self.answered - before})
+                raise
+            if part is not None:
+                parts.append(part)
+                done += len(part)
+        outputs = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if rows is None:
+            self._spent[0] += len(images)
+        else:
+            self._spent.index_add_(0, rows, torch.ones_like(rows))
+        self._kind.observe(outputs)
+        return outputs
+
+    def write_off(self, cause: str) -> None:
+        """Count all answers so far as overhead: they belong to no search."""
+        self._overhead[cause] += self.answered
+
+    def _score(self, batch: Tensor) -> Tensor:
+        count = len(batch)
+        if padding := self._padding(count):
+            batch = torch.cat([batch, batch[-1:].expand(padding, -1, -1, -1)])
+        return self._session.scores(batch, self.batch_size, self._resend)[:count]
+
+    def _padding(self, count: int) -> int:
+        return max(0, self._fewest - 1 - (count - 1) % self.batch_size)
+
+    def _resend(self, count: int, cause: str) -> None:
+        with self._resending:
+            if count > self.left_in_run:
+                raise QueriesExhausted
+            self._sent += count
+            self._overhead[cause] += count
+            self._recorder.count(self._sent)
+
+    def _send(
+        self, batch: Tensor, start: int, through: Through | None, focus: Tensor | None
+    ) -> Tensor | None:
+        """One call to the model. None if it failed in a way that has now been put right."""
+        if (replayed := self._recorder.replay(batch)) is not None:
+            self._overhead[LOST] -= len(replayed)
+            self._columns = self._columns or replayed.shape[1]
+            whole = replayed.shape[1] == self._columns
+            return replayed if whole else expanded(replayed, self._columns)
+        count = len(batch)
+        padding = self._padding(count)
+        if count + padding > self.left_in_run:
+            raise QueriesExhausted
+        if padding:
+            self._overhead["padding"] += padding
+        self._sent += count + padding
+        self._recorder.count(self._sent)
+        try:
+            outputs = through(self._score, batch, start) if through else self._score(batch)
+        except (ModelError, torch.OutOfMemoryError) as error:
+            self._recover(error, count)
+            return None
+        if self._columns not in (None, outputs.shape[1]):
+            raise ModelError(f"The model gave {self._columns} scores, then {outputs.shape[1]}.")
+        self._columns = outputs.shape[1]
+        kept = outputs
+        if focus is not None and self._columns > FEW_CLASSES:
+            kept = condensed(outputs, focus)
+            outputs = expanded(kept, self._columns)
+        self._recorder.record(batch, outputs, kept)
+        return outputs
+
+    def _recover(self, error: Exception, count: int) -> None:
+        """Shrink the batch or drop an optimisation after a failed call, or else raise the error."""
+        cause: str | None
+        if self._session.model.remote:
+            cause = None
+        elif is_out_of_memory(error):
+            cause = "out of memory" if min(count, self.batch_size) > self._fewest else None
+            self.batch_size = max(self._fewest, min(count, self.batch_size) // 2)
+            self._session.most_that_fit = self.batch_size
+        else:
+            cause = self._session.fall_back(self._may_leave_device)
+        if cause is None:
+            raise error
+        self._overhead[cause] += count

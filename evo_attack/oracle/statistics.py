@@ -1,0 +1,69 @@
+"""What a run has sent to its model, and what of that outlives an interruption."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+LOST = "repeats after an interruption"
+
+
+@dataclass(frozen=True)
+class QueryStats:
+    """`outputs` and `columns` are the kind and the number of the scores; None before any answer."""
+
+    sent: int = 0
+    overhead: dict[str, int] = field(default_factory=dict)
+    outputs: str | None = None
+    columns: int | None = None
+    varies: bool = False
+    graded: bool = False
+
+    @property
+    def answered(self) -> int:
+        return self.sent - sum(self.overhead.values())
+
+    def without_counts(self) -> "QueryStats":
+        return replace(self, sent=0, overhead={})
+
+    def then(self, later: "QueryStats") -> "QueryStats":
+        return QueryStats(
+            self.sent + later.sent,
+            dict(Counter(self.overhead) + Counter(later.overhead)),
+            later.outputs or self.outputs,
+            later.columns or self.columns,
+            self.varies or later.varies,
+            self.graded or later.graded,
+        )
+
+    def about_model(self) -> dict[str, Any]:
+        return {"outputs": self.outputs, "classes": max(self.columns, 2)} if self.columns else {}
+
+
+class Recorder:
+    """Keeps what must outlive an interrupted oracle. This one keeps only the count, in memory.
+
+    Attributes:
+        sent: The images sent so far, by this oracle and by those that it succeeds.
+        pending: How many of their answers `replay` has yet to give.
+    """
+
+    sent = pending = 0
+
+    def count(self, sent: int) -> None:
+        """Called before the images go out."""
+        self.sent = sent
+
+    def replay(self, images: Tensor) -> Tensor | None:
+        """Earlier outputs for the first few of these images, if there are any."""
+        return None
+
+    def record(self, images: Tensor, outputs: Tensor, kept: Tensor) -> None:
+        """Told of every fresh answer, and of the form in which `replay` is to give it back."""
+
+    def flush(self) -> None:
+        """The work is about to stop unfinished."""
+
+    def remove(self) -> None:
+        """The work's result has been saved."""

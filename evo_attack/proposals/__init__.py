@@ -1,0 +1,1 @@
+"""Where mutations come from."""

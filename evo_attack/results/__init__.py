@@ -1,0 +1,1 @@
+"""What each kind of run found, and how it shows itself."""

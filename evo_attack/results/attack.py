@@ -1,0 +1,258 @@
+"""What an attack found: one row per search, and the rates that follow from them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from deap.tools import Logbook
+from torch import Tensor
+
+from evo_attack.data.classes import NONE, Classes
+from evo_attack.methods.base import Method
+from evo_attack.results.display import BaseResult
+from evo_attack.results.formatting import wilson_interval, within
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Status(StrEnum):
+    FOOLED = "fooled"
+    BUDGET_SPENT = "budget spent"
+    ALREADY_WRONG = "already wrong"
+    INCONCLUSIVE = "inconclusive"
+    ERROR = "error"
+
+
+class Detail(StrEnum):
+    """Why a search ended as it did, where its status does not say it all."""
+
+    NOTHING = ""
+    EXHAUSTED = "every candidate was tried"
+    FINISHED = "the method took all its steps"
+
+    IS_TARGET = "its label is the target"
+    UNSTEADY = "wrong in most repeats"
+
+    NOT_BEGUN = "the budget ended before the search began"
+    CUT_SHORT = "the search was cut short"
+    RANDOM = "the search was random"
+    FLAT = "the scores never moved"
+    BLIND = "the scores seldom moved"
+    NO_HEADWAY = "no candidate came nearer than the original"
+    UNCONFIRMED = "a success did not hold"
+    ONE_CLASS = "the model gives every image one class"
+
+    CUT_OFF = "max_queries ran out"
+    FAILED = "the model failed"
+    INVALID = "the model gave NaN or infinite scores"
+    OUT_OF_BOUND = "the search left the threat's bound"
+    NO_GRADIENT = "the gradients were zero"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rows:
+    """Parallel (N,) columns on the CPU. N counts images, or pairs for `target="all"`.
+
+    Attributes:
+        index: The image's place among those given.
+        labels: The true class, or the model's own prediction where no labels were given.
+        correct: Whether the model got the original right.
+        detail: Why the search ended as it did, where the status does not say it all.
+        queries: The answers that the search used, the clean and the confirming one included.
+        first_success: Those of them up to the first success, after which the search may go on.
+        predicted: With `confidence`, the model's answer to the adversarial image. A model that
+            gives only labels has NaN for a confidence.
+        distance: The size of the change, in the threat's measure.
+        distortion: The root mean square of the change, on the [0, 1] scale.
+    """
+
+    index: Tensor
+    labels: Tensor
+    targets: Tensor
+    correct: Tensor
+    status: list[Status]
+    detail: list[str]
+    queries: Tensor
+    first_success: Tensor
+    clean_predicted: Tensor
+    clean_confidence: Tensor
+    predicted: Tensor
+    confidence: Tensor
+    distance: Tensor
+    distortion: Tensor
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    def has_status(self, status: Status) -> Tensor:
+        return torch.tensor([own == status for own in self.status], dtype=torch.bool, device="cpu")
+
+    def has_detail(self, detail: Detail) -> Tensor:
+        return torch.tensor([own == detail for own in self.detail], dtype=torch.bool, device="cpu")
+
+    @property
+    def success(self) -> Tensor:
+        """False for an image that the model got wrong to begin with."""
+        return self.has_status(Status.FOOLED)
+
+    @property
+    def attacked(self) -> Tensor:
+        """The success rate's denominator: correct, and not in the target class already."""
+        return self.correct & (self.targets != self.labels)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"], **others: Any) -> Self:
+        columns: dict[str, Any] = {}
+        for column in fields(Rows):
+            values = [getattr(part, column.name) for part in parts]
+            is_tensor = isinstance(values[0], Tensor)
+            columns[column.name] = (
+                torch.cat(values) if is_tensor else [v for p in values for v in p]
+            )
+        return cls(**columns, **others)
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedPatch:
+    """A universal patch.
+
+    Attributes:
+        image: uint8 (C + 1, side, side); the last channel is its opacity.
+        curve: For several areas, how many unseen images it fooled, and of how many.
+    """
+
+    image: Tensor
+    curve: list[tuple[float, int, int]]
+
+    def summary(self) -> dict[str, Any]:
+        keys = ("area", "fooled", "attacked")
+        return {"success_by_area": [dict(zip(keys, point, strict=True)) for point in self.curve]}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Rows, BaseResult):
+    """The rows of a whole run, with its images.
+
+    Attributes:
+        overhead: Images sent that gave no search an answer, by cause.
+        labelled: False where the model's own predictions stood in for labels.
+        classes: The model's.
+        fault: What is wrong with the model as a whole, if anything. No verdict on it stands.
+        notes: What a reader must know before trusting the figures.
+        history: One line per generation of each work unit.
+        settings: All that is needed to repeat the run, with the defaults filled in.
+        folder: The run folder, if one was written.
+    """
+
+    method: Method
+    settings: dict[str, Any]
+    overhead: dict[str, int]
+    labelled: bool
+    classes: Classes
+    fault: str | None
+    notes: list[str]
+    history: Logbook
+    seconds: float
+    folder: Path | None
+    patch: TrainedPatch | None
+    read_adversarial: Callable[[], Tensor] = field(repr=False)
+
+    @cached_property
+    def adversarial(self) -> Tensor:
+        """uint8 (N, C, H, W); the original where the attack failed."""
+        return self.read_adversarial()
+
+    @property
+    def budgets_reached(self) -> tuple[int, int]:
+        """The least and the most that a search could spend: the budget, unless it was cut off."""
+        budget, cut = self.settings["budget"], self.has_detail(Detail.CUT_OFF)
+        if not cut.any():
+            return budget, budget
+        begun = cut & self.attacked
+        most = int(self.queries.max())
+        return int(self.queries[begun].min()) if begun.any() else most, most
+
+    def success_within(self, queries: int) -> float:
+        """The share of the attacked images that were first fooled with at most so many queries."""
+        return float((self.success & (self.first_success <= queries)).sum() / self.attacked.sum())
+
+    def summary(self) -> dict[str, Any]:
+        """Plain numbers, each rate beside its counts. A rate of nothing is None."""
+        success, errors = self.success, self.has_status(Status.ERROR)
+        doubtful = self.has_status(Status.INCONCLUSIVE)
+        least_budget, budget = self.budgets_reached
+
+        def images(rows: Tensor) -> int:
+            return len(self.index[rows].unique())
+
+        answered, correct = images(self.clean_predicted != NONE), images(self.correct)
+        # With all targets an image has many rows, and is robust only if each of them is.
+        judged = images((self.targets == NONE) | (self.targets != self.labels))
+        robust = images(self.attacked) - images(self.attacked & (success | errors | doubtful))
+        inconclusive = images(success | errors | doubtful) - images(success | errors)
+        fooled, attacked = int(success.sum()), int(self.attacked.sum())
+        cost, queries = self.first_success[success].double(), int(self.queries.sum())
+        return {
+            "threat": str(self.method.threat),
+            "budget": budget,
+            "least_budget": least_budget,
+            "images": len(self.index.unique()),
+            "classes": len(self.classes.names),
+            "classes_covered": list(
+                map(self.classes.name, self.labels[self.attacked].unique().tolist())
+            ),
+            "labelled": self.labelled,
+            "correct": correct,
+            "clean_accuracy": correct / answered if answered else None,
+            "answered": answered,
+            "attacked": attacked,
+            "fooled": fooled,
+            "success_rate": fooled / attacked if attacked else None,
+            "success_interval": wilson_interval(fooled, attacked),
+            "images_fooled": images(success),
+            "judged": judged,
+            "robust": robust,
+            "robust_accuracy": robust / judged if judged else None,
+            "inconclusive": inconclusive,
+            "errors": int(errors.sum()),
+            "fault": self.fault,
+            "queries": queries,
+            "overhead": dict(self.overhead),
+            "total_queries": queries + sum(self.overhead.values()),
+            "median_queries_to_fool": float(cost.quantile(0.5)) if fooled else None,
+            "mean_queries_to_fool": mean_or_none(cost),
+            "mean_confidence": mean_or_none(self.confidence[success]),
+            "mean_distance": mean_or_none(self.distance[success]),
+            "mean_distortion": mean_or_none(self.distortion[success]),
+            "seconds": round(self.seconds, 3),
+            "notes": list(self.notes),
+        } | (self.patch.summary() if self.patch else {})
+
+    def plot(self) -> "Figure":
+        from evo_attack.results import plots
+
+        if self.patch and self.patch.curve:
+            return plots.success_against_area(self.patch.summary()["success_by_area"])
+        costs = self.first_success[self.success].tolist()
+        curve = plots.Curve(costs, int(self.attacked.sum()), *self.budgets_reached)
+        return plots.success_against_queries({str(self.method.threat): curve})
+
+    def __repr__(self) -> str:
+        summary = self.summary()
+        doubts = f", {summary['inconclusive']} inconclusive" if summary["inconclusive"] else ""
+        return (
+            f"<Result: {summary['fooled']} of {summary['attacked']} fooled by "
+            f"{self.method.threat} {within(summary)}{doubts}>"
+        )
+
+
+def mean_or_none(values: Tensor) -> float | None:
+    """Of the values that are known."""
+    mean = float(values.nanmean())
+    return None if math.isnan(mean) else mean

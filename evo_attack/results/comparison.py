@@ -1,0 +1,240 @@
+"""What a comparison found: each trial, and each threat's worst case."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from evo_attack.methods.suites import Entry
+from evo_attack.results.attack import Detail, Result, Status
+from evo_attack.results.display import BaseResult
+from evo_attack.results.formatting import wilson_interval
+from evo_attack.results.verdicts import first_that_holds
+from evo_attack.threats import Threat
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+CUT_OFF = "max_queries ran out before its turn."
+_FROM_SUMMARY = (
+    "attacked",
+    "fooled",
+    "success_rate",
+    "success_interval",
+    "inconclusive",
+    "errors",
+    "budget",
+    "least_budget",
+    "median_queries_to_fool",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One method on one model: it has a `result`, or else the reason why it was `skipped`.
+
+    Attributes:
+        title: Tells it from the threat's other trials.
+        sent: The images that the model received for it, also if it was skipped.
+    """
+
+    model: str
+    entry: Entry
+    title: str = ""
+    result: Result | None = None
+    skipped: str | None = None
+    sent: int = 0
+
+    @property
+    def sees(self) -> str:
+        """What its search saw, which is less than the entry's if the model tells less."""
+        result = self.result
+        hidden = result and (
+            result.settings["access"] == "label" or result.confidence.isnan().all()
+        )
+        return "labels" if hidden and self.entry.sees == "scores" else self.entry.sees
+
+    @property
+    def threat(self) -> Threat:
+        return self.entry.method.threat
+
+    @property
+    def overhead(self) -> dict[str, int]:
+        return self.result.overhead if self.result else {}
+
+    def summary(self) -> dict[str, Any]:
+        figures = self.result.summary() if self.result else {}
+        folder = self.result.folder if self.result else None
+        return {
+            "model": self.model,
+            "family": self.threat.name,
+            "threat": str(self.threat),
+            "method": self.title,
+            "sees": self.sees,
+            **{name: figures.get(name) for name in _FROM_SUMMARY},
+            "queries": self.sent - sum(self.overhead.values()),
+            "skipped": self.skipped,
+            "run": folder.name if folder else None,
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class WorstCase:
+    """The trials that ran for one model and threat. An image is fooled if any of them fooled it.
+
+    Attributes:
+        tighter: The trials of the same kind of threat at smaller bounds, whose successes count too.
+        cut_off: Whether `max_queries` kept a trial from running.
+    """
+
+    trials: list[Trial]
+    tighter: list[Trial]
+    cut_off: bool
+
+    @property
+    def first(self) -> Trial:
+        return self.trials[0]
+
+    @property
+    def results(self) -> list[Result]:
+        return [trial.result for trial in self.trials if trial.result]
+
+    def fooled(self, *sees: str) -> Tensor | None:
+        """Per image, by this bound's methods that see these things; None if there are none."""
+        chosen = [t.result.success for t in self.trials if t.result and t.sees in sees]
+        return _any(chosen) if chosen else None
+
+    def statuses(self) -> list[Status]:
+        """Per image. It is robust if some search had evidence of that, and none had any against."""
+        results = self.results
+        doubted = _any([result.has_detail(Detail.UNCONFIRMED) for result in results]) | self.cut_off
+        holding = {
+            Status.FOOLED: _any([t.result.success for t in self.trials + self.tighter if t.result]),
+            Status.ERROR: _any([result.has_status(Status.ERROR) for result in results]),
+            Status.ALREADY_WRONG: _any([~result.attacked for result in results]),
+            Status.BUDGET_SPENT: _any([r.has_status(Status.BUDGET_SPENT) for r in results])
+            & ~doubted,
+            Status.INCONCLUSIVE: torch.ones_like(doubted),
+        }
+        statuses = list(holding)
+        return [statuses[at] for at in first_that_holds(list(holding.values()))]
+
+    def summary(self) -> dict[str, Any]:
+        results, threat, statuses = self.results, self.first.threat, self.statuses()
+        counts, figures = Counter(statuses), results[0].summary()
+        success = torch.tensor([status == Status.FOOLED for status in statuses], device="cpu")
+        correct = torch.stack([result.correct for result in results]).all(0) | success
+        attacked, fooled = int((results[0].attacked | success).sum()), counts[Status.FOOLED]
+        robust, judged = counts[Status.BUDGET_SPENT], figures["judged"]
+        groups = {"gradients": ["gradients"], "queries": ["scores", "labels"], "labels": ["labels"]}
+        by_group = {name: self.fooled(*sees) for name, sees in groups.items()}
+        return {
+            "model": self.first.model,
+            "family": threat.name,
+            "threat": str(threat),
+            "bound": min(threat.bound, 1e9),
+            **{key: figures[key] for key in ("images", "classes", "classes_covered", "labelled")},
+            "correct": int(correct.sum()),
+            "attacked": attacked,
+            **{
+                f"fooled_with_{name}": None if s is None else int(s.sum())
+                for name, s in by_group.items()
+            },
+            "fooled": fooled,
+            "success_interval": wilson_interval(fooled, attacked),
+            "judged": judged,
+            "robust": robust,
+            "robust_accuracy": robust / judged if judged else None,
+            "inconclusive": counts[Status.INCONCLUSIVE],
+            "errors": counts[Status.ERROR],
+        }
+
+    def by_image(self) -> Iterator[dict[str, object]]:
+        def title(trial: Trial) -> str:
+            bound = f" under {trial.threat}" if trial in self.tighter else ""
+            return f"{trial.title} with {trial.sees}{bound}"
+
+        first, trials = self.results[0], self.trials + self.tighter
+        for place, status in enumerate(self.statuses()):
+            winners = [t for t in trials if t.result and t.result.status[place] == Status.FOOLED]
+            own = [trial for trial in winners if trial in self.trials]
+            yield {
+                "model": self.first.model,
+                "threat": str(self.first.threat),
+                "index": int(first.index[place]),
+                "correct": int(first.correct[place]),
+                "fooled_by": "; ".join(map(title, own or winners)),
+                "status": status.value,
+            }
+
+
+def _any(masks: list[Tensor]) -> Tensor:
+    return torch.stack(masks).any(0)
+
+
+def worst_cases(trials: list[Trial]) -> list[WorstCase]:
+    groups: dict[tuple[str, str], list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault((trial.model, str(trial.threat)), []).append(trial)
+    return [
+        WorstCase(
+            ran,
+            [trial for trial in trials if trial.result and _is_tighter(trial, ran[0])],
+            any(trial.skipped == CUT_OFF for trial in group),
+        )
+        for group in groups.values()
+        if (ran := [trial for trial in group if trial.result])
+    ]
+
+
+def _is_tighter(trial: Trial, other: Trial) -> bool:
+    same_kind = (trial.model, trial.threat.name) == (other.model, other.threat.name)
+    return same_kind and trial.threat.bound < other.threat.bound
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(BaseResult):
+    """`findings` are the checks that failed: read them before the figures."""
+
+    trials: list[Trial]
+    findings: list[str]
+    budget: int
+    seconds: float
+    folder: Path | None
+    notes: list[str] = field(default_factory=list)
+
+    def summary(self) -> dict[str, Any]:
+        results = [trial.result for trial in self.trials if trial.result]
+        least, most = zip(*(result.budgets_reached for result in results), strict=True)
+        overhead = sum((Counter(trial.overhead) for trial in self.trials), Counter[str]())
+        total = sum(trial.sent for trial in self.trials)
+        return {
+            "budget": max(most),
+            "least_budget": min(least),
+            "errors": sum(
+                t.result.status.count(Status.ERROR) if t.result else t.skipped == CUT_OFF
+                for t in self.trials
+            ),
+            "fault": next((result.fault for result in results if result.fault), None),
+            "findings": list(self.findings),
+            "notes": list(self.notes),
+            "worst_case": [case.summary() for case in worst_cases(self.trials)],
+            "trials": [trial.summary() for trial in self.trials],
+            "queries": total - overhead.total(),
+            "overhead": dict(overhead),
+            "total_queries": total,
+            "seconds": round(self.seconds, 3),
+        }
+
+    def plot(self) -> "Figure":
+        from evo_attack.results import plots
+
+        return plots.success_against_bound([case.summary() for case in worst_cases(self.trials)])
+
+    def __repr__(self) -> str:
+        return f"<Comparison: {len(self.trials)} trials, {len(self.findings)} findings>"

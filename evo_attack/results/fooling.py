@@ -1,0 +1,83 @@
+"""What a fooling run found: one image per class."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deap.tools import Logbook
+from torch import Tensor
+
+from cppn import Population
+from evo_attack.fooling.encodings import Encoding
+from evo_attack.results.display import BaseResult
+from evo_attack.results.formatting import percent
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fooled(BaseResult):
+    """Parallel (classes,) columns on the CPU.
+
+    Attributes:
+        images: uint8 (classes, C, H, W).
+        confidence: The probability of each image's own class, from a confirming query. NaN if
+            the model gives only labels.
+        predicted: The model's top class for each image.
+        queries: The answers that the whole run used, the confirming ones included.
+        history: Per generation, the queries so far and the median, least and most confidence.
+        genomes: For the CPPN encoding, the networks that draw the images at any size.
+    """
+
+    classes: Tensor
+    images: Tensor
+    confidence: Tensor
+    predicted: Tensor
+    queries: int
+    overhead: dict[str, int]
+    history: Logbook
+    genomes: Population | None
+    encoding: Encoding
+    settings: dict[str, Any]
+    notes: list[str]
+    seconds: float
+    folder: Path | None
+
+    @property
+    def success(self) -> Tensor:
+        """Whether the image's class is the model's top class, with the confidence asked for."""
+        least = self.settings["confidence"] or 0
+        return (self.predicted == self.classes) & ~(self.confidence < least)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "encoding": self.encoding.name,
+            "classes": len(self.classes),
+            "fooled": int(self.success.sum()),
+            "confidence_goal": self.settings["confidence"],
+            "median_confidence": _known(self.confidence.quantile(0.5)),
+            "least_confidence": _known(self.confidence.min()),
+            "generations": len(self.history),
+            "queries": self.queries,
+            "overhead": dict(self.overhead),
+            "total_queries": self.queries + sum(self.overhead.values()),
+            "seconds": round(self.seconds, 3),
+            "notes": list(self.notes),
+        }
+
+    def plot(self) -> "Figure":
+        from evo_attack.results import plots
+
+        return plots.confidence_against_generations(self.history)
+
+    def __repr__(self) -> str:
+        summary = self.summary()
+        return (
+            f"<Fooled: {summary['fooled']} of {len(self.classes)} classes after {self.queries:,} "
+            f"queries, median confidence {percent(summary['median_confidence'])}>"
+        )
+
+
+def _known(confidence: Tensor) -> float | None:
+    return None if confidence.isnan() else float(confidence)

@@ -1,0 +1,65 @@
+"""Numbers as the terminal, the pictures and the reports write them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+NOT_AVAILABLE = "not available"
+MOST_CLASSES_NAMED = 12
+
+
+def percent(probability: float | None) -> str:
+    """Rounded down, so that a confidence is never overstated."""
+    if probability is None:
+        return NOT_AVAILABLE
+    return f"{math.floor(probability * 10_000 + 1e-3) / 100:.2f}%"
+
+
+def share(count: int, total: int) -> str:
+    """A rate that names its denominator."""
+    return f"{count:,} of {total:,}" + (f" ({count / total:.1%})" if total else "")
+
+
+def within(figures: Mapping[str, Any]) -> str:
+    """The budget that the searches reached. Under `max_queries` some may have had less."""
+    least, most = figures["least_budget"], figures["budget"]
+    return f"within {f'{least:,} to ' if least < most else ''}{most:,} queries"
+
+
+def classes_covered(figures: Mapping[str, Any]) -> str:
+    """The true classes of the attacked images."""
+    names, total = figures["classes_covered"], figures["classes"]
+    if len(names) == total:
+        return f"all {total:,} classes"
+    named = f" ({', '.join(names)})" if 0 < len(names) <= MOST_CLASSES_NAMED else ""
+    return f"{len(names):,} of {total:,} classes{named}"
+
+
+def clean_accuracy(figures: Mapping[str, Any], total: int) -> str:
+    return share(figures["correct"], total) if figures["labelled"] else "not known: no labels"
+
+
+def labelled_with(name: str, confidence: str) -> str:
+    """A class, with the confidence from a table's cell if that has one."""
+    return f"{float(confidence):.0%} {name}" if confidence else name
+
+
+def query_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    total = f"{summary['total_queries']:,} in {summary['seconds']:,.1f} s"
+    overhead = summary["overhead"].items()
+    return [("Queries in all", total), *((f"Of those, {cause}", f"{n:,}") for cause, n in overhead)]
+
+
+def also_fool(replay: Mapping[str, Any]) -> str:
+    after = f" after JPEG at quality {replay['jpeg']}" if replay["jpeg"] else ""
+    return f"also fool {replay['model']}{after}"
+
+
+def wilson_interval(successes: int, trials: int) -> list[float] | None:
+    """The 95% interval of a rate."""
+    if trials == 0:
+        return None
+    z = 1.959964
+    centre = successes + z * z / 2
+    spread = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)
+    return [min(max((centre + sign * spread) / (trials + z * z), 0.0), 1.0) for sign in (-1, 1)]

@@ -1,0 +1,110 @@
+"""What a reader must know before trusting a run's figures."""
+
+from collections import Counter
+
+from torch import Tensor
+
+from evo_attack.data.classes import NONE, Classes
+from evo_attack.evolve.evaluator import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO_FOOL
+from evo_attack.oracle.statistics import QueryStats
+from evo_attack.results.attack import Detail, Rows
+
+_FEWEST_TO_JUDGE = 8
+_NO_EVIDENCE = "They count as errors, never as robust."
+_INCONCLUSIVE = "They are inconclusive, never robust."
+_BY_DETAIL = {
+    Detail.CUT_OFF: f"max_queries ran out before {{count}} finished. {_NO_EVIDENCE}",
+    Detail.INVALID: f"The model gave NaN or infinite scores in {{count}}. {_NO_EVIDENCE}",
+    Detail.OUT_OF_BOUND: f"In {{count}} the result broke the threat's bound. {_NO_EVIDENCE}",
+    Detail.NO_GRADIENT: (
+        "In {count} the gradients were zero, so the attack learned nothing: the model may round "
+        f"its input. {_NO_EVIDENCE} Use a query-only method."
+    ),
+    Detail.FLAT: (
+        f"In {{count}} the scores never moved, so the search was blind. {_INCONCLUSIVE} The model "
+        "may be constant, or its answers rounded, reduced to a label or drowned in noise."
+    ),
+    Detail.BLIND: (
+        f"In {{count}} too few answers showed a change to steer by. {_INCONCLUSIVE} The model's "
+        "answers may be rounded or noisy, or the budget too small."
+    ),
+    Detail.NOT_BEGUN: (
+        f"In {{count}} the budget ended before any answer could be put to use. {_INCONCLUSIVE} "
+        "Raise the budget."
+    ),
+    Detail.CUT_SHORT: (
+        f"In {{count}} the method stopped short of its end. {_INCONCLUSIVE} Raise the budget, "
+        "or try another method."
+    ),
+    Detail.RANDOM: (
+        f"Random search failed in {{count}}, which says little about the model. {_INCONCLUSIVE}"
+    ),
+    Detail.NO_HEADWAY: (
+        f"In {{count}} no candidate came nearer than the original. {_INCONCLUSIVE} The model's "
+        "answers or gradients may mislead this method."
+    ),
+    Detail.UNCONFIRMED: (
+        f"In {{count}} a candidate fooled the model, but not when asked again. {_INCONCLUSIVE}"
+    ),
+    Detail.IS_TARGET: "Counted in clean accuracy alone: {count} whose label is the target.",
+    Detail.EXHAUSTED: "In {count} every candidate was tried, so a larger budget would not help.",
+}
+
+
+def one_class(predicted: Tensor, labels: Tensor | None, classes: Classes) -> str | None:
+    """The fault of a model that gives every image one class, unless the labels say that too."""
+    answered = predicted != NONE
+    given = predicted[answered].unique()
+    if answered.sum() < _FEWEST_TO_JUDGE or len(given) > 1:
+        return None
+    if labels is not None and (labels[answered] == given).all():
+        return None
+    name = classes.name(int(given))
+    return (
+        f"The model gives all {int(answered.sum()):,} images one class, {name}, so no verdict on "
+        "it can stand. Check its input range and preprocessing."
+        + (f" If they are all of that class, say so (--labels {name})." if labels is None else "")
+    )
+
+
+def classes_left_out(rows: Rows, classes_given: int | None) -> list[str]:
+    taken = len(rows.labels.unique())
+    if classes_given is None or taken >= classes_given:
+        return []
+    return [
+        f"The images taken are of only {taken:,} of the set's {classes_given:,} classes, so the "
+        "verdict says nothing about the others."
+    ]
+
+
+def near_chance(correct: int, answered: int, classes: int) -> str | None:
+    if answered < _FEWEST_TO_JUDGE or correct / answered > 1 / classes + 0.1:
+        return None
+    return (
+        f"The model is right on only {correct} of the first {answered} images, which is near "
+        "chance. Check that the labels follow the model's class order, and that the model gets "
+        "its preprocessing (mean, std and shape)."
+    )
+
+
+def closing_notes(rows: Rows, stats: QueryStats, outputs_declared: bool) -> list[str]:
+    counts = Counter(rows.detail)
+    notes = [
+        note.format(count=f"{counts[detail]:,} search{'es' * (counts[detail] > 1)}")
+        for detail, note in _BY_DETAIL.items()
+        if counts[detail]
+    ]
+    if stats.varies:
+        notes.append(
+            f"The model's answers to the same image vary, at random or with the batch. An image "
+            f"counted as correct if {REPEATS_TO_BE_RIGHT} of {REPEATS} repeats were right, and as "
+            f"fooled if {REPEATS_TO_FOOL} of {REPEATS} were fooled, each sent alone."
+        )
+    if stats.columns == 1 and stats.outputs == "probabilities" and not outputs_declared:
+        notes.append(
+            "The model's one output stayed within [0, 1], so it was read as the probability of "
+            "class 1. If it is a logit, set outputs to logits."
+        )
+    if "GPU refused" in stats.overhead:
+        notes.append("The model failed on the GPU, so it ran on the CPU.")
+    return notes

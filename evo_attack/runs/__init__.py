@@ -1,1 +1,0 @@
-"""Work units and the run folder."""

@@ -1,0 +1,181 @@
+"""Where an attack's finished units go: into memory, and into the run folder if there is one."""
+
+import os
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, replace
+from itertools import count, takewhile
+from typing import Any
+
+import torch
+from deap.tools import Logbook
+from torch import Tensor
+
+from evo_attack.data.classes import NONE, Classes
+from evo_attack.data.pictures import read_png
+from evo_attack.data.source import ImageSource
+from evo_attack.errors import InputError, ModelError
+from evo_attack.methods.base import Method
+from evo_attack.oracle.statistics import QueryStats
+from evo_attack.results import verdicts
+from evo_attack.results.attack import Rows, Status
+from evo_attack.storage.checkpoints import Checkpoint
+from evo_attack.storage.folder import PROBES, RunFolder, replace_file, table_bytes
+from evo_attack.storage.journal import counter_of, sent_by_unfinished_jobs
+from evo_attack.storage.probes import Probes, load_probes, save_probes
+from evo_attack.storage.tables import PICTURES, append_to_table, table_rows
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Of the labelled images so far, and the warning if that has looked like chance."""
+
+    correct: int = 0
+    answered: int = 0
+    warning: str | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FinishedUnit(Rows):
+    """With its uint8 images on the CPU. A unit that has a `failure` may lack rows."""
+
+    adversarial: Tensor
+    history: Logbook
+    probes: dict[str, Probes]
+    stats: QueryStats
+    accuracy: Accuracy
+    failure: ModelError | None
+
+
+class AttackStore:
+    def __init__(self, source: ImageSource, classes: Classes, folder: RunFolder | None) -> None:
+        self._source, self._classes, self._folder = source, classes, folder
+        self.units = self.fooled = self._table_bytes = self._table_checksum = 0
+        self.stats, self.accuracy, self.history = QueryStats(), Accuracy(), Logbook()
+        self._parts: list[Rows] = []
+        self._images: list[Tensor] | None = [] if folder is None or source.in_memory else None
+        self._table_is_outdated = False
+
+    def load(self, units: int, method: Method, budget: int) -> None:
+        """Take in those of the `units` that the folder has, and check their files."""
+        if (folder := self._folder) is None:
+            return
+        while saved := self._checkpoint().load():
+            tensors, values = saved
+            stats = QueryStats(**values["tally"])
+            columns: dict[str, Any] = {"first_success": tensors["queries"], **tensors}
+            rows = Rows(
+                **columns, status=list(map(Status, values["status"])), detail=values["detail"]
+            )
+            if "first_success" not in tensors:
+                rows = replace(rows, first_success=rows.queries.where(rows.success, NONE))
+                rows = verdicts.of_format_1(rows, method, budget, stats.varies)
+                self._table_is_outdated = True
+            folder.require_unchanged(values.get("pictures", {}))
+            self._count(rows, values["history"], stats, Accuracy(**values["accuracy"]))
+            (self._table_bytes, self._table_checksum), self._images = values["table"], None
+        table = folder.file("results.csv")
+        content = table.read_bytes() if table.exists() else b""
+        if self.units == units:
+            checksums = self._table_checksum, folder.record().get("table_checksum")
+        else:
+            # Only a unit that was under way can have left rows that no checkpoint covers.
+            under_way = counter_of(folder, f"unit-{self.units}").exists()
+            if folder.finished or (len(content) > self._table_bytes and not under_way):
+                raise folder.lost_checkpoint()
+            content, checksums = content[: self._table_bytes], (self._table_checksum, None)
+        if zlib.crc32(content) not in checksums:
+            raise InputError(
+                f"{table} has been edited or damaged since its run saved it, so it is left alone."
+            )
+
+    def drop_unfinished(self) -> None:
+        """Remove what an interrupted unit left, before it runs again."""
+        if (folder := self._folder) is None:
+            return
+        if (table := folder.file("results.csv")).exists():
+            os.truncate(table, self._table_bytes)
+        rows = folder.rows() if self._table_bytes else []
+        kept = set(_pictures_of(rows))
+        for key in PICTURES:
+            for path in folder.file(key).glob("[0-9]" * 6 + "*.png"):
+                if f"{key}/{path.name}" not in kept:
+                    path.unlink()
+
+    def add(self, unit: FinishedUnit, originals: Tensor) -> None:
+        """A unit that failed goes into the table, but no checkpoint calls it done."""
+        if self._images is not None:
+            self._images.append(unit.adversarial)
+        if self._folder is not None:
+            lines = table_rows(unit, self._source, self._classes)
+            own = (unit.index - unit.index[0]).tolist()
+            append_to_table(self._folder, lines, [originals[at] for at in own], unit.adversarial)
+            if not unit.failure:
+                self._save(self._folder, unit, lines)
+        if not unit.failure:
+            self._count(Rows.joined([unit]), unit.history, unit.stats, unit.accuracy)
+
+    def _save(self, folder: RunFolder, unit: FinishedUnit, lines: list[dict[str, Any]]) -> None:
+        steady = not (self.stats.varies or unit.stats.varies)
+        for name, probes in unit.probes.items():
+            save_probes(folder, name, probes.after(load_probes(folder, name)[0]), steady=steady)
+        with folder.file("results.csv").open("rb+") as table:
+            os.fsync(table.fileno())
+            table.seek(self._table_bytes)
+            self._table_checksum = zlib.crc32(table.read(), self._table_checksum)
+            self._table_bytes = table.tell()
+        columns = {column.name: getattr(unit, column.name) for column in fields(Rows)}
+        values = {name: columns.pop(name) for name in ("status", "detail")} | {
+            "history": list(unit.history),
+            "tally": asdict(unit.stats),
+            "accuracy": asdict(unit.accuracy),
+            "pictures": folder.checksums(_pictures_of(lines)),
+            "table": (self._table_bytes, self._table_checksum),
+        }
+        self._checkpoint().save(columns, values)
+
+    @property
+    def rows(self) -> Rows:
+        """With each image's place in the source as its `index`."""
+        return Rows.joined(self._parts)
+
+    def close_table(self, rows: Rows) -> None:
+        """Write the table again if the whole run's verdicts are not those of its units."""
+        if self._folder and (self._table_is_outdated or rows.status != self.rows.status):
+            content = table_bytes(table_rows(rows, self._source, self._classes))
+            self._folder.update(table_checksum=zlib.crc32(content))
+            replace_file(self._folder.file("results.csv"), content)
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._folder, f"unit-{self.units}")
+
+    def _count(
+        self, rows: Rows, history: Iterable[dict], stats: QueryStats, accuracy: Accuracy
+    ) -> None:
+        self._parts.append(rows)
+        self.history += [{"unit": self.units, **line} for line in history]
+        self.stats = self.stats.then(stats)
+        self.accuracy = self.accuracy if self.accuracy.warning else accuracy
+        self.units, self.fooled = self.units + 1, self.fooled + int(rows.success.sum())
+
+    def adversarial(self) -> Tensor:
+        if self._images is not None:
+            self._images = [torch.cat(self._images)] if len(self._images) > 1 else self._images
+            return self._images[0]
+        assert self._folder is not None
+        images = self._source.images(0, len(self._source))[self.rows.index]
+        for place, row in enumerate(self._folder.rows()):
+            if row["adversarial"]:
+                images[place] = read_png(self._folder.file(row["adversarial"]))
+        return images
+
+
+def sent_so_far(folder: RunFolder) -> int:
+    """All the images that an attack's folder has paid for, finished or not."""
+    units = takewhile(bool, (Checkpoint(folder, f"unit-{number}").load() for number in count()))
+    sent = sum(saved[1]["tally"]["sent"] for saved in units if saved)
+    return sent + sent_by_unfinished_jobs(folder) + load_probes(folder, PROBES)[1].get("spent", 0)
+
+
+def _pictures_of(lines: Iterable[dict[str, Any]]) -> list[str]:
+    return [line[key] for line in lines for key in PICTURES if line[key]]

@@ -1,0 +1,276 @@
+"""The run folder: claimed before any query, and filled as units finish."""
+
+import csv
+import io
+import json
+import logging
+import os
+import platform
+import re
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from evo_attack.errors import InputError, listed
+from evo_attack.storage.migration import FORMAT, upgraded
+
+CHECKPOINTS = "checkpoint"
+PROBES = "witness"
+"""What the files of probes are called."""
+_LOCK = ".lock"
+RESUME_ADVICE = "To go on from here, run the same command with --out"
+_HARMLESS = {_LOCK, "run.partial", ".DS_Store", "Thumbs.db"}
+_LIBRARIES = ("evo-attack", "torch", "torchvision", "deap", "numpy", "pillow")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+class AnotherRun(InputError):
+    """A folder whose results do not belong to this model, these images or these settings."""
+
+
+class RunFolder:
+    """A folder with a `run.json`, a `results.csv` and pictures.
+
+    Attributes:
+        finished: Whether its run had finished before this one began. Then it is only read back.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.begun = self.finished = False
+
+    def record(self) -> dict[str, Any]:
+        try:
+            record = json.loads((self.path / "run.json").read_text(encoding="utf-8"))
+            written_as = record["format"]
+        except FileNotFoundError:
+            raise InputError(f"{self.path} is not a run folder: it has no run.json.") from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.path} is not a run folder: {error}") from error
+        if written_as == 1:
+            return upgraded(record)
+        if written_as != FORMAT:
+            raise InputError(
+                f"{self.path} has format {written_as}, and this release reads {FORMAT}. Upgrade it."
+            )
+        return record
+
+    def rows(self, name: str = "results.csv") -> list[dict[str, str]]:
+        with self.file(name).open(encoding="utf-8-sig", newline="") as file:
+            return [
+                {column: cell.removeprefix("'") for column, cell in row.items()}
+                for row in csv.DictReader(file)
+            ]
+
+    def file(self, relative: str) -> Path:
+        """A path within the folder, whatever its tables say."""
+        path = self.path / relative
+        if not path.resolve().is_relative_to(self.path.resolve()):
+            raise InputError(f"{relative!r} lies outside the run folder.")
+        return path
+
+    def new_file(self, relative: str) -> Path:
+        path = self.file(relative)
+        path.parent.mkdir(exist_ok=True)
+        return path
+
+    def append_rows(self, rows: Sequence[Mapping[str, object]]) -> None:
+        """Under the columns that the table has, which may be those of an older format."""
+        with self.file("results.csv").open("ab+") as file:
+            file.seek(0)
+            columns = next(csv.reader([file.readline().decode("utf-8-sig")]))
+            file.write(table_bytes(rows, columns))
+
+    def write_rows(self, rows: Iterable[Mapping[str, object]], name: str = "results.csv") -> None:
+        replace_file(self.file(name), table_bytes(list(rows)))
+
+    def checksums(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: zlib.crc32((self.path / name).read_bytes()) for name in names}
+
+    def require_unchanged(self, checksums: Mapping[str, int]) -> None:
+        now = self.checksums(name for name in checksums if self.file(name).is_file())
+        if harmed := [name for name in checksums if now.get(name) != checksums[name]]:
+            raise InputError(
+                f"In {self.path}, files are missing or have changed since the run saved them: "
+                f"{listed(harmed)}. The folder is left alone."
+            )
+
+    def lost_checkpoint(self) -> InputError:
+        return InputError(
+            f"{self.path} has lost files of its {CHECKPOINTS}/ folder, without which the run "
+            "cannot be read back or resumed. Its results are left alone: `evo-attack report` "
+            "opens a finished run. To run again, choose a new folder."
+        )
+
+    def begin(self, **identity: dict[str, Any]) -> None:
+        """Record what decides the run's result, or check that a resumed run still has it.
+
+        The part called `code` binds only a finished run: a model that failed may have been mended.
+        """
+        identity, record = json.loads(_as_json(identity)), self.record()
+        self.finished = "summary" in record or record["state"] == "finished"
+        differences = [
+            "the model has changed, in its code"
+            if part == "code"
+            else f"{part} {key} was {was[key]!r} and is now {now[key]!r}"
+            for part, was in record.get("identity", {}).items()
+            if (now := identity.get(part)) and (self.finished or part != "code")
+            for key in was
+            if key in now and was[key] != now[key]
+        ]
+        if differences:
+            first = record.get("images", {}).get("first")
+            raise AnotherRun(
+                f"{self.path} holds another run, and is never overwritten: {listed(differences)}."
+                + (f" That run took the first {first} images (--first {first})." if first else "")
+            )
+        if not self.finished:
+            if "identity" in record:
+                logging.getLogger("evo_attack").info("Going on with the run in %s.", self.path)
+            self.update(identity=identity, state="running")
+            self.begun = True
+
+    def read_back_notes(self) -> list[str]:
+        if not self.finished:
+            return []
+        return [
+            f"Nothing was run again: this result was read back from {self.path.name}, begun on "
+            f"{self.record()['started'][:10]} with the same model, images and settings."
+        ]
+
+    def update(self, **changes: Any) -> None:
+        self._write_record(self.record() | changes)
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        replace_file(self.path / "run.json", _as_json(record).encode())
+
+    def _contents(self) -> set[str]:
+        return {entry.name for entry in self.path.iterdir()} - _HARMLESS
+
+
+@contextmanager
+def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]:
+    """Hold a folder that is empty, or has a run of this kind that `begin` may resume.
+
+    A run that fails before it has written anything leaves nothing behind.
+    """
+    if path is None:
+        yield None
+        return
+    folder = RunFolder(path)
+    existed = folder.path.exists()
+    try:
+        with _locked(folder, kind):
+            if not (resumed := bool(folder._contents())):
+                folder._write_record(_first_record(kind))
+            try:
+                yield folder
+            except BaseException as error:
+                with suppress(OSError):
+                    saved = {path.stem for path in folder.file(CHECKPOINTS).glob("*.safetensors")}
+                    if isinstance(error, InputError) and not resumed:
+                        # Put right, it will be another run.
+                        saved = {name for name in saved if not name.startswith(PROBES)}
+                    if folder._contents() <= {"run.json", CHECKPOINTS} and not saved:
+                        shutil.rmtree(folder.file(CHECKPOINTS), ignore_errors=True)
+                        (folder.path / "run.json").unlink()
+                    elif folder.begun:
+                        if not isinstance(error, AnotherRun):
+                            error.add_note(f"{RESUME_ADVICE} {folder.path}")
+                        folder.update(state="interrupted")
+                raise
+            folder.update(state="finished")
+    except OSError as error:
+        failure = InputError(f"Cannot write the run folder {folder.path}: {error}")
+        failure.__notes__ = getattr(error, "__notes__", [])
+        raise failure from error
+    finally:
+        if not existed:
+            with suppress(OSError):
+                folder.path.rmdir()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Whatever happens, the file is either the old one or the new one."""
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_suffix(".partial")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def table_bytes(rows: Sequence[Mapping[str, object]], continuing: Sequence[str] = ()) -> bytes:
+    """A whole table, or more rows for one whose columns are `continuing`."""
+    text, columns = io.StringIO(), continuing or list(rows[0])
+    writer = csv.writer(text)
+    if not continuing:
+        text.write("\N{BYTE ORDER MARK}")  # which makes spreadsheets read the names as UTF-8
+        writer.writerow(columns)
+    writer.writerows([_never_a_formula(row[column]) for column in columns] for row in rows)
+    return text.getvalue().encode(errors="replace")
+
+
+def file_stem(name: str) -> str:
+    """A harmless part of a file name, from anybody's text."""
+    return re.sub(r"[^\w-]+", "_", name)[:40]
+
+
+@contextmanager
+def _locked(folder: RunFolder, kind: str) -> Iterator[None]:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    contents = folder._contents()
+    if contents and ("run.json" not in contents or folder.record().get("kind") != kind):
+        raise InputError(
+            f"{folder.path} is not empty, and is never overwritten. Choose a new folder."
+        )
+    try:
+        lock = FileLock(folder.path / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another run is using {folder.path}.") from None
+    with lock:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (folder.path / _LOCK).unlink()
+
+
+def _first_record(kind: str) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "kind": kind,
+        "state": "running",
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version(), **_library_versions()},
+    }
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[library] = version(library)
+    return versions
+
+
+def _as_json(record: dict[str, Any]) -> str:
+    # Settings may arrive as NumPy scalars.
+    return json.dumps(record, indent=2, default=lambda value: value.item()) + "\n"
+
+
+def _never_a_formula(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

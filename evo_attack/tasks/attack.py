@@ -1,0 +1,293 @@
+"""A whole attack: its images cut into work units, and their results gathered."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import torch
+from deap.base import Toolbox
+
+from evo_attack.data.classes import Classes, require_known
+from evo_attack.data.image_format import Shape, check_size
+from evo_attack.data.pictures import save_png
+from evo_attack.data.source import ImageSource
+from evo_attack.data.targets import Targets
+from evo_attack.errors import InputError, NoGradients, warn
+from evo_attack.evolve.search import Search
+from evo_attack.executors import open_executor
+from evo_attack.executors.jobs import Executor
+from evo_attack.executors.progress import OnProgress, Progress, announce
+from evo_attack.methods.base import Method
+from evo_attack.models.model import Model
+from evo_attack.models.session import batch_size_for
+from evo_attack.oracle.counting import UNLIMITED
+from evo_attack.oracle.statistics import Recorder
+from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.results import notes, verdicts
+from evo_attack.results.attack import Detail, Result, Rows, TrainedPatch
+from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.storage.attack_store import AttackStore, FinishedUnit
+from evo_attack.storage.folder import RunFolder
+from evo_attack.storage.identity import (
+    checksum,
+    code_identity,
+    customise_identity,
+    images_identity,
+    model_identity,
+)
+from evo_attack.storage.journal import recorder_for, sent_by_unfinished_jobs
+from evo_attack.storage.probes import check_same_model
+from evo_attack.tasks.attack_unit import Unit
+
+
+def searches_that_fit(shape: Shape, device: torch.device) -> int:
+    """A search keeps some 200 bytes per pixel, so these take 0.2 GB on a CPU and 2 on a GPU."""
+    pixels, most = (2**20, 1024) if device.type == "cpu" else (2**23, 4096)
+    return min(max(pixels // (shape[1] * shape[2]), 1), most)
+
+
+class _UnderWay(NamedTuple):
+    unit: Unit
+    wait: Callable[[], FinishedUnit]
+    recorder: Recorder
+
+
+class AttackRun:
+    """Checks on creation all that can be checked without asking the model.
+
+    Attributes:
+        shares_max_queries: Whether that is only what a larger run has left, and so may change.
+    """
+
+    shares_max_queries = False
+
+    def __init__(
+        self,
+        model: Model,
+        source: ImageSource,
+        method: Method,
+        target: Any,
+        settings: AttackSettings,
+        engine: EngineSettings,
+        progress: OnProgress | None,
+    ) -> None:
+        check_size(source.shape)
+        method.threat.check_shape(source.shape)
+        if method.shrink and settings.confidence is not None:
+            raise InputError("A search can go on for confidence or to shrink, but not for both.")
+        if method.needs_gradients and not model.differentiable:
+            raise method.lacks_gradients(f"{model.name} gives none")
+        if method.needs_gradients and settings.access != "scores":
+            raise method.lacks_gradients(f"access={settings.access!r} hides them")
+        self.model, self.source, self.method = model, source, method
+        self.settings, self.engine, self.progress = settings, engine, progress
+        self.targets = Targets.given(target, source, model.classes)
+        if model.class_names:
+            require_known(source.labels, len(model.class_names), "The labels")
+            require_known(self.targets.per_image, len(model.class_names), "The targets")
+        self.store = AttackStore(source, model.classes, None)
+        self._under_way: deque[_UnderWay] = deque()
+
+    @property
+    def sent(self) -> int:
+        return self.store.stats.sent + sum(unit.recorder.sent for unit in self._under_way)
+
+    def announce(self) -> None:
+        others = self.targets.per_image_searches(len(self.model.class_names))
+        worst = len(self.source) * self.settings.budget * abs(others)
+        announce(self.model, self.settings.max_queries, worst, per_class=others < 0)
+
+    @torch.inference_mode(False)
+    def run(self, folder: RunFolder | None, customise: Callable[[Toolbox], None] | None) -> Result:
+        began = time.perf_counter()
+        with open_executor(self.model, self.engine) as executor:
+            self.unit_size, self.group_size = self._sizes(executor.device)
+            used = self._begin(folder, executor.device, customise)
+            self.choose_images()
+            store = self.store = AttackStore(self.source, self.model.classes, folder)
+            units = math.ceil(len(self.source) / self.unit_size)
+            store.load(units, self.method, self.settings.budget)
+            room = self._unpromised()
+            if folder and room is not None:
+                room -= sent_by_unfinished_jobs(folder)
+            store.stats = store.stats.then(
+                check_same_model(executor.call, self.model, folder, room)
+            )
+            try:
+                make_search = self.prepare(executor, folder)
+                if store.units < units:
+                    store.drop_unfinished()
+                    self._run_units(units, make_search, customise, executor, folder)
+            except NoGradients as reason:
+                raise self.method.lacks_gradients(reason) from reason
+        result = self._result(folder, used, time.perf_counter() - began)
+        if folder and not folder.finished:
+            if result.patch:
+                save_png(result.patch.image, folder.file("patch.png"))
+            folder.update(**self._description())
+        if folder:
+            folder.update(summary=result.summary())
+        return result
+
+    def choose_images(self) -> None:
+        """Narrow `source` to the images that get a row."""
+
+    def prepare(self, executor: Executor, folder: RunFolder | None) -> Callable[..., Search]:
+        """Do what comes before the first unit, and say how each unit is to be searched."""
+        return self.method.make_search
+
+    def trained_patch(self, rows: Rows) -> TrainedPatch | None:
+        return None
+
+    def _result(self, folder: RunFolder | None, used: dict[str, Any], seconds: float) -> Result:
+        store, rows, classes = self.store, self.store.rows, self.model.classes
+        each_image = rows.index != rows.index.roll(1)
+        labels = rows.labels[each_image] if self._labelled else None
+        if fault := notes.one_class(rows.clean_predicted[each_image], labels, classes):
+            rows = verdicts.distrusting(rows, [(rows.correct, Detail.ONE_CLASS)])
+            warn(fault)
+        if folder and folder.finished:
+            seconds = folder.record()["summary"]["seconds"]
+        else:
+            store.close_table(rows)
+        return Result.joined(
+            [replace(rows, index=self.source.place_among_given(rows.index))],
+            method=self.method,
+            settings=used,
+            overhead=store.stats.overhead,
+            labelled=self._labelled,
+            classes=classes if classes.names else Classes(range(max(store.stats.columns or 0, 2))),
+            fault=fault,
+            notes=[
+                *filter(None, [store.accuracy.warning]),
+                *notes.closing_notes(rows, store.stats, self.model.outputs != "auto"),
+                *filter(None, [fault]),
+                *notes.classes_left_out(rows, self.source.classes_given),
+                *(folder.read_back_notes() if folder else []),
+            ],
+            history=store.history,
+            seconds=seconds,
+            folder=folder.path if folder else None,
+            patch=self.trained_patch(rows),
+            read_adversarial=store.adversarial,
+        )
+
+    def _begin(
+        self, folder: RunFolder | None, device: torch.device, customise: object
+    ) -> dict[str, Any]:
+        """The settings with their defaults filled in. A folder with another run's is refused."""
+        decisive = asdict(self.settings) | {
+            "unit_size": self.unit_size,
+            "target": self.targets.describe(),
+        }
+        used = asdict(self.engine) | decisive | {"device": str(device)}
+        used["batch_size"] = batch_size_for(self.model, self.source.shape, device, self.engine)
+        if folder:
+            decisive |= {"device": device.type, **customise_identity(customise)}
+            if self.shares_max_queries:
+                del decisive["max_queries"]
+            if isinstance(decisive["target"], list):
+                decisive["target"] = f"checksum {checksum(self.targets.per_image)}"
+            folder.begin(
+                model=model_identity(self.model),
+                images=images_identity(self.source),
+                method=self.method.describe(),
+                settings=decisive,
+                code=code_identity(self.model),
+            )
+            if not folder.finished:
+                folder.update(**self._description(), settings=used)
+        return used
+
+    def _sizes(self, device: torch.device) -> tuple[int, int]:
+        """The images in a unit, and the searches that run together."""
+        fitting = searches_that_fit(self.source.shape, device)
+        if self.method.needs_gradients and device.type == "cpu":
+            fitting = min(fitting, 256)  # their units cannot be resumed part of the way
+        per_image = self.targets.per_image_searches(len(self.model.class_names) or 10)
+        unit_size = self.settings.unit_size or max(1, fitting // per_image)
+        return unit_size, max(unit_size, fitting)
+
+    def _run_units(
+        self,
+        units: int,
+        make_search: Callable[..., Search],
+        customise: Any,
+        executor: Executor,
+        folder: RunFolder | None,
+    ) -> None:
+        store, under_way = self.store, self._under_way
+        if units < executor.slots:
+            warn(
+                f"{units} work unit(s) cannot keep {executor.slots} workers busy. Lower unit_size."
+            )
+        for number in range(store.units, units):
+            while len(under_way) >= executor.slots or (under_way and self._must_run_alone()):
+                self._collect()
+            start = number * self.unit_size
+            stop = min(start + self.unit_size, len(self.source))
+            with private_global_generators(derived_seed(self.settings.seed, number, 2)):
+                images, labels = self.source.read(start, stop)
+            allowance, known = self._unpromised(), self.source.labels
+            if allowance is not None and executor.slots > 1:
+                allowance = min(allowance, self._ample())
+            highest = None if known is None else known.amax(0, keepdim=True)
+            unit = Unit(
+                self.method, make_search, customise, self.settings, allowance,
+                self.engine, self.targets, self.group_size, highest, number, start, images, labels,
+                store.stats, store.accuracy,
+            )  # fmt: skip
+            recorder = recorder_for(folder, f"unit-{number}", not self.method.needs_gradients)
+            wait = executor.start(unit, recorder, self._report if self.progress else None)
+            under_way.append(_UnderWay(unit, wait, recorder))
+        while under_way:
+            self._collect()
+
+    def _unpromised(self) -> int | None:
+        """What `max_queries` has left beside the units under way; None if there is no such cap."""
+        if self.settings.max_queries is None:
+            return None
+        promised = sum(own.unit.max_queries or 0 for own in self._under_way)
+        return self.settings.max_queries - self.store.stats.sent - promised
+
+    def _ample(self) -> int:
+        """Twice a unit's worst case, retries being likely."""
+        classes = self.store.stats.columns or len(self.model.class_names) or UNLIMITED
+        searches = self.unit_size * self.targets.per_image_searches(max(classes, 2))
+        return 2 * searches * self.settings.budget
+
+    def _must_run_alone(self) -> bool:
+        left = self._unpromised()
+        return left is not None and left < self._ample()
+
+    def _collect(self) -> None:
+        unit, wait, recorder = self._under_way[0]
+        finished = wait()
+        self.store.add(finished, unit.images)
+        if finished.failure:
+            raise finished.failure
+        self._under_way.popleft()
+        recorder.remove()
+
+    def _report(self, share: float, fooled: int) -> None:
+        assert self.progress is not None
+        before = self.store.units * self.unit_size
+        done = before + share * min(self.unit_size, len(self.source) - before)
+        self.progress(
+            Progress.of_search(done / len(self.source), self.sent, self.store.fooled + fooled)
+        )
+
+    @property
+    def _labelled(self) -> bool:
+        return self.source.labels is not None or self.store.accuracy.answered > 0
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "model": self.model.describe() | self.store.stats.about_model(),
+            "images": self.source.describe()
+            | {"labels": "given" if self._labelled else "predicted"},
+            "method": self.method.describe(),
+        }

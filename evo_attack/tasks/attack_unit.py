@@ -1,0 +1,258 @@
+"""An attack's work unit: a slice of the images, from the clean queries to checked results."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from deap.base import Toolbox
+from deap.tools import Logbook
+from torch import Generator, Tensor
+
+from evo_attack.criteria import Goal, TargetClass, WrongClass
+from evo_attack.data.classes import NONE, require_known
+from evo_attack.data.image_format import shape_of
+from evo_attack.data.targets import Targets
+from evo_attack.errors import InputError, ModelError, QueriesExhausted
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.search import Search, evolve
+from evo_attack.executors.jobs import JobContext
+from evo_attack.methods.base import Method
+from evo_attack.oracle.condensing import FEW_CLASSES
+from evo_attack.oracle.counting import Oracle
+from evo_attack.oracle.statistics import QueryStats
+from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.results import notes, verdicts
+from evo_attack.results.attack import Detail, Rows, Status
+from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.storage.attack_store import Accuracy, FinishedUnit
+from evo_attack.storage.probes import MOST_PROBES, NEAREST, SUCCESSES, Probes
+from evo_attack.threats import l2_distance
+
+
+@dataclass(frozen=True, repr=False)
+class Unit:
+    """All that goes to where the unit runs.
+
+    Attributes:
+        group_size: `target="all"` makes many searches of each image; so many run at a time.
+        max_queries: The unit's share of the run's.
+        start: The first image's place in the run.
+        earlier: With `accuracy`, what the units before have shown about the model.
+    """
+
+    method: Method
+    make_search: Callable[[AttackEvaluator], Search]
+    customise: Callable[[Toolbox], None] | None
+    settings: AttackSettings
+    max_queries: int | None
+    engine: EngineSettings
+    targets: Targets
+    group_size: int
+    highest_label: Tensor | None
+    number: int
+    start: int
+    images: Tensor
+    labels: Tensor | None
+    earlier: QueryStats
+    accuracy: Accuracy
+
+    def __call__(self, context: JobContext) -> FinishedUnit:
+        with private_global_generators(derived_seed(self.settings.seed, self.number, 1)):
+            return _Searches(self, context).run()
+
+
+class _Searches:
+    """A unit under way. It asks about the clean images first, to look before the budget goes."""
+
+    def __init__(self, unit: Unit, context: JobContext) -> None:
+        self.unit, self.context, settings = unit, context, unit.settings
+        oracle = self.oracle = Oracle(
+            context.session,
+            shape_of(unit.images),
+            unit.engine,
+            access=settings.access,
+            max_queries=unit.max_queries,
+            recorder=context.recorder,
+            earlier=unit.earlier.without_counts(),
+        )
+        self.first_kind = oracle.output_kind
+        self.generator = Generator(oracle.device).manual_seed(
+            derived_seed(settings.seed, unit.number)
+        )
+        self.images = unit.images.to(oracle.device)
+        self.given_labels = None if unit.labels is None else unit.labels.to(oracle.device)
+        oracle.open(len(self.images), settings.budget)
+        self.clean = self._ask_clean()
+        self.asked = oracle.spent > 0
+        if oracle.columns:
+            require_known(unit.highest_label, oracle.classes, "The labels")
+        self.history, self.parts = Logbook(), list[Rows]()
+        self.adversarial, self.probes = list[Tensor](), dict[str, Probes]()
+        self.failure: ModelError | None = None
+
+    @property
+    def predicted(self) -> Tensor:
+        return self.oracle.read(self.clean).predicted
+
+    @property
+    def labels(self) -> Tensor:
+        return self.predicted if self.given_labels is None else self.given_labels
+
+    def run(self) -> FinishedUnit:
+        unit, oracle, accuracy = self.unit, self.oracle, self._accuracy()
+        images, targets = unit.targets.searches(
+            unit.start, self.labels, oracle.classes, self.generator
+        )
+        first_of_image = images != images.roll(1)
+        first_of_image[0] = True
+        self.searches = len(images)
+        for part in torch.arange(len(images), device=images.device).split(unit.group_size):
+            self._search(images[part], targets[part], first_of_image[part])
+            if self.failure:
+                self.context.recorder.flush()
+                break
+        if unit.earlier.columns == 1 and oracle.output_kind != self.first_kind:
+            raise InputError(
+                "The model's one output looked like a probability, and then left [0, 1]. "
+                "Say that it is a logit: outputs='logits' or --outputs logits."
+            )
+        return FinishedUnit.joined(
+            self.parts,
+            adversarial=torch.cat(self.adversarial),
+            history=self.history,
+            probes=self.probes,
+            stats=oracle.stats(),
+            accuracy=accuracy,
+            failure=self.failure,
+        )
+
+    def _ask_clean(self) -> Tensor:
+        """(images, columns) outputs, NaN for the images that `max_queries` leaves out."""
+        oracle, targets, parts = self.oracle, self.unit.targets, []
+        rows = torch.arange(len(self.images), device=oracle.device)[: oracle.left_in_run]
+        with suppress(QueriesExhausted):
+            if len(rows) and (oracle.columns is None or oracle.columns > FEW_CLASSES):
+                # One whole answer tells what the numbers are, and is enough to refuse bad labels.
+                parts.append(oracle.outputs(self.images[:1], rows[:1]))
+                rows = rows[1:]
+            if oracle.columns is not None:
+                require_known(self.given_labels, oracle.classes, "The labels")
+                require_known(targets.per_image, oracle.classes, "The targets")
+            if len(rows):
+                focus = targets.known(self.unit.start, rows)
+                parts.append(oracle.outputs(self.images[rows], rows, focus=focus))
+        shape = (len(self.images) - sum(map(len, parts)), oracle.columns or 2)
+        return torch.cat([*parts, torch.full(shape, torch.nan, device=oracle.device)])
+
+    def _accuracy(self) -> Accuracy:
+        before = self.unit.accuracy
+        if self.given_labels is None or before.warning:
+            return before
+        correct = before.correct + int((self.predicted == self.given_labels).sum())
+        answered = before.answered + int((self.predicted != NONE).sum())
+        if warning := notes.near_chance(correct, answered, self.oracle.classes):
+            self.context.warn(warning)
+        return Accuracy(correct, answered, warning)
+
+    def _search(self, images: Tensor, targets: Tensor, first_of_image: Tensor) -> None:
+        """One group of searches, each of one of the unit's `images`."""
+        unit, oracle, history = self.unit, self.oracle, Logbook()
+        oracle.open(len(images), unit.settings.budget, first_of_image & self.asked[images])
+        # Every search has a clean query of its own, so that its count stands alone.
+        if len(repeats := (~first_of_image).nonzero()[: oracle.left_in_run, 0]):
+            with suppress(QueriesExhausted):
+                oracle.outputs(self.images[images[repeats]], repeats, focus=targets[repeats])
+        kind: type[Search] = Search  # type: ignore[type-abstract]
+        # At most three times: answers may prove to vary, and outputs not to be probabilities.
+        while True:
+            evaluator = self._evaluator(images, targets)
+            if evaluator.running:
+                kind = self._evolve(evaluator, history)
+            if self.failure or not evaluator.stale:
+                break
+        self.history += history
+        self._finish(evaluator, kind, images, targets)
+
+    def _evaluator(self, images: Tensor, targets: Tensor) -> AttackEvaluator:
+        unit, labels, clean = self.unit, self.labels[images], self.clean[images]
+        right = (self.predicted[images] == labels) & (labels != NONE)
+        goals = Goal.of(
+            TargetClass() if unit.targets.targeted else WrongClass(),
+            self.oracle.read(clean),
+            unit.settings.confidence,
+            labels=labels.clamp(min=0),
+            targets=targets.clamp(min=0),
+        )
+        return AttackEvaluator(
+            self.oracle, self.generator, unit.method.threat, unit.method.shrink,
+            self.images[images], goals, clean, (right & (targets != labels)).nonzero()[:, 0],
+        )  # fmt: skip
+
+    def _evolve(self, evaluator: AttackEvaluator, history: Logbook) -> type[Search]:
+        def report() -> None:
+            if self.context.report:
+                ahead = int(self.oracle.remaining(evaluator.active).sum()) / self.oracle.budget
+                done = sum(map(len, self.parts)) + len(evaluator.fooled) - ahead
+                self.context.report(done / self.searches, int(evaluator.fooled.sum()))
+
+        search = self.unit.make_search(evaluator)
+        toolbox = search.make_toolbox()
+        if self.unit.customise:
+            self.unit.customise(toolbox)
+        try:
+            with suppress(QueriesExhausted):
+                evolve(search, toolbox, report, history)
+                if not evaluator.stale:
+                    evaluator.check_that_answers_repeat()
+        except ModelError as error:
+            self.failure = error
+        return type(search)
+
+    def _finish(
+        self, evaluator: AttackEvaluator, kind: type[Search], images: Tensor, targets: Tensor
+    ) -> None:
+        oracle, originals, labels = self.oracle, evaluator.images, self.labels[images]
+        distance = evaluator.threat.distance(originals, evaluator.adversarial)
+        outside = evaluator.fooled & (distance > evaluator.threat.bound)
+        fooled = evaluator.fooled & ~outside
+        clean = oracle.read_whole(self.clean[images])
+        final = oracle.read_whole(evaluator.outputs.where(fooled[:, None], clean.outputs))
+        error, wrong = Status.ERROR, Status.ALREADY_WRONG
+        cut = Detail.FAILED if self.failure else Detail.CUT_OFF
+        status, detail = verdicts.decide([
+            (fooled, Status.FOOLED, Detail.NOTHING),
+            (~self.asked[images], error, Detail.CUT_OFF),
+            (~clean.valid, error, Detail.INVALID),
+            (clean.predicted != labels, wrong, Detail.NOTHING),
+            (evaluator.unsteady, wrong, Detail.UNSTEADY),
+            (targets == labels, wrong, Detail.IS_TARGET),
+            (outside, error, Detail.OUT_OF_BOUND),
+            *verdicts.of_failures(evaluator, kind, self.unit.method.needs_gradients, cut),
+        ])  # fmt: skip
+        unknown = torch.nan if not oracle.graded and clean.are_labels and final.are_labels else 0
+        adversarial = evaluator.adversarial.where(fooled[:, None, None, None], originals)
+        columns = {
+            "index": self.unit.start + images,
+            "labels": labels,
+            "targets": targets,
+            "correct": clean.valid & (clean.predicted == labels) & ~evaluator.unsteady,
+            "queries": oracle.spent,
+            "first_success": evaluator.first_success.where(fooled, NONE),
+            "clean_predicted": clean.predicted,
+            "clean_confidence": clean.confidence.float() + unknown,
+            "predicted": final.predicted,
+            "confidence": final.confidence.float() + unknown,
+            "distance": (distance * fooled).float(),
+            "distortion": (
+                l2_distance(originals, adversarial) / originals[0].numel() ** 0.5
+            ).float(),
+        }
+        self.parts.append(
+            Rows(status=status, detail=detail, **{n: c.cpu() for n, c in columns.items()})
+        )
+        self.adversarial.append(adversarial.cpu())
+        if nearest := evaluator.evidence.nearest():
+            self.probes[NEAREST] = Probes.of(*nearest)
+        if len(some := fooled.nonzero()[:MOST_PROBES, 0]):
+            self.probes[SUCCESSES] = Probes.of(adversarial[some], final.outputs[some])

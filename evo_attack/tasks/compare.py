@@ -1,0 +1,159 @@
+"""Several methods and models on the same images. Each trial is an attack run of its own."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from evo_attack.data.source import ImageSource
+from evo_attack.errors import EvoAttackWarning, InputError, Unsupported
+from evo_attack.executors.progress import OnProgress, Progress, announce
+from evo_attack.methods.suites import Entry
+from evo_attack.methods.with_gradients import UniversalPatch
+from evo_attack.models.model import Model
+from evo_attack.results.comparison import CUT_OFF, Comparison, Trial, worst_cases
+from evo_attack.results.findings import find_faults
+from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.storage.attack_store import sent_so_far
+from evo_attack.storage.folder import RunFolder, file_stem, run_folder
+from evo_attack.tasks.attack import AttackRun
+
+
+class CompareRun:
+    def __init__(
+        self,
+        subjects: Sequence[tuple[Model, ImageSource]],
+        entries: Sequence[Entry],
+        target: Any,
+        settings: AttackSettings,
+        engine: EngineSettings,
+        progress: OnProgress | None,
+    ) -> None:
+        if isinstance(target, str) and target == "all":
+            raise InputError("A comparison takes one target per image, not 'all'.")
+        for entry in entries:
+            if isinstance(entry.method, UniversalPatch):
+                raise InputError(
+                    "A universal patch is judged on other images, so it cannot be compared."
+                )
+            for _, source in subjects:
+                entry.method.threat.check_shape(source.shape)
+        self.subjects, self.entries, self.target = subjects, entries, target
+        self.settings, self.engine, self.progress = settings, engine, progress
+        self.trials: list[Trial] = []
+        # By part: why it was skipped, and what finding that out has cost.
+        self._skipped: dict[str, tuple[str, int]] = {}
+
+    def run(self, folder: RunFolder | None, given: dict[str, Any]) -> Comparison:
+        """`given` is what else the record needs for the run to be repeated."""
+        began, names = time.perf_counter(), [model.name for model, _ in self.subjects]
+        if folder:
+            suite = [[entry.method.describe(), entry.labels_only] for entry in self.entries]
+            folder.begin(
+                comparison={"models": names, "methods": suite}, settings=asdict(self.settings)
+            )
+            self._skipped = folder.record().get("skipped", {})
+        for number, (model, source) in enumerate(self.subjects, 1):
+            name = f"{model.name} ({number})" if names.count(model.name) > 1 else model.name
+            if model.remote:
+                asking = sum(entry.sees != "gradients" for entry in self.entries)
+                announce(
+                    model, self.settings.max_queries, asking * len(source) * self.settings.budget
+                )
+            with warnings.catch_warnings():
+                for entry in self.entries:
+                    self.trials.append(self._titled(self._try(name, model, source, entry, folder)))
+                    if self.trials[-1].result:  # every trial would repeat the first one's warning
+                        warnings.simplefilter("ignore", EvoAttackWarning)
+        if not any(trial.result for trial in self.trials):
+            raise InputError(f"No method could run. {self.trials[0].skipped}")
+        comparison = Comparison(
+            self.trials, find_faults(self.trials), self.settings.budget,
+            time.perf_counter() - began, folder.path if folder else None,
+        )  # fmt: skip
+        if folder and folder.finished:
+            seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()
+            comparison = replace(comparison, seconds=seconds, notes=notes)
+            folder.update(summary=comparison.summary())
+        elif folder:
+            self._save(comparison, folder, given)
+        return comparison
+
+    def _try(
+        self, name: str, model: Model, source: ImageSource, entry: Entry, folder: RunFolder | None
+    ) -> Trial:
+        settings, place = self.settings, len(self.trials)
+        trial = Trial(name, entry)
+        stem = file_stem(f"{entry.name}, {entry.method.threat} {entry.sees}").lower()
+        part = f"{place + 1:02d}-{stem}"
+        saved = folder is not None and folder.file(f"{part}/run.json").exists()
+        reason, wasted = self._skipped.get(part, (None, 0))
+        if folder and folder.finished and reason and not saved:
+            return replace(trial, skipped=reason, sent=wasted)
+        if entry.labels_only:
+            settings = replace(settings, access="label", confidence=None)
+        if settings.max_queries is not None:
+            spent = wasted + sum(earlier.sent for earlier in self.trials) + self._sent_later(folder)
+            left = settings.max_queries - spent
+            if not saved and (left <= 0 or (folder and folder.finished)):
+                return replace(trial, skipped=CUT_OFF, sent=wasted)
+            settings = replace(settings, max_queries=max(left, 1))
+        if folder and folder.finished and not saved and _had_a_run(folder, place):
+            raise folder.lost_checkpoint()
+        total = len(self.subjects) * len(self.entries)
+
+        def report(now: Progress) -> None:
+            if self.progress:
+                status = f"{entry.title}, {entry.method.threat}: {now.status}"
+                self.progress(Progress((place + now.fraction) / total, status))
+
+        run = None
+        try:
+            run = AttackRun(model, source, entry.method, self.target, settings, self.engine, report)
+            run.shares_max_queries = True
+            with run_folder(folder.path / part if folder else None, "attack") as own_folder:
+                return replace(trial, result=run.run(own_folder, None), sent=wasted + run.sent)
+        except Unsupported as error:
+            self._skipped[part] = str(error), wasted + (run.sent if run else 0)
+            if folder:
+                folder.update(skipped=self._skipped)
+            return replace(trial, skipped=str(error), sent=self._skipped[part][1])
+
+    def _titled(self, trial: Trial) -> Trial:
+        def key(own: Trial) -> tuple[str, ...]:
+            return own.model, own.entry.title, own.sees, str(own.threat)
+
+        twins = sum(key(earlier) == key(trial) for earlier in self.trials)
+        return replace(trial, title=trial.entry.title + (f" #{twins + 1}" if twins else ""))
+
+    def _sent_later(self, folder: RunFolder | None) -> int:
+        """On resuming: what the trials after this one have already taken of `max_queries`."""
+
+        def is_later(part: str) -> bool:
+            return int(part.partition("-")[0]) > len(self.trials) + 1
+
+        sent = sum(count for part, (_, count) in self._skipped.items() if is_later(part))
+        for record in folder.path.glob("[0-9]*-*/run.json") if folder else ():
+            if is_later(record.parent.name):
+                sent += sent_so_far(RunFolder(record.parent))
+        return sent
+
+    def _save(self, comparison: Comparison, folder: RunFolder, given: dict[str, Any]) -> None:
+        summary = comparison.summary()
+        folder.write_rows(
+            {key: value for key, value in trial.items() if key != "success_interval"}
+            for trial in summary["trials"]
+        )
+        lines = [line for case in worst_cases(self.trials) for line in case.by_image()]
+        folder.write_rows(lines, "worst-case.csv")
+        folder.update(
+            models=[model.describe() for model, _ in self.subjects],
+            images=self.subjects[0][1].describe(),
+            settings=asdict(self.settings) | asdict(self.engine) | given,
+            summary=summary,
+        )
+
+
+def _had_a_run(folder: RunFolder, place: int) -> bool:
+    return folder.record()["summary"]["trials"][place]["run"] is not None

@@ -1,0 +1,159 @@
+"""One fooling run as a job, with snapshots from which it can go on."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import torch
+from deap.base import Toolbox
+from deap.tools import Logbook
+from torch import Generator, Tensor
+
+import cppn
+from evo_attack.data.classes import NONE
+from evo_attack.data.image_format import Shape
+from evo_attack.errors import InputError, ModelError, QueriesExhausted
+from evo_attack.evolve.archive_evaluator import ArchiveEvaluator
+from evo_attack.evolve.evaluator import REPEATS, REPEATS_TO_FOOL
+from evo_attack.evolve.search import evolve
+from evo_attack.executors.jobs import JobContext
+from evo_attack.fooling.encodings import Encoding
+from evo_attack.fooling.map_elites import MapElites
+from evo_attack.oracle.counting import UNLIMITED, Oracle
+from evo_attack.oracle.statistics import QueryStats
+from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.results.fooling import Fooled
+from evo_attack.settings import EngineSettings, FoolingLimits
+from evo_attack.storage.checkpoints import Checkpoint, State, prefixed, under
+from evo_attack.storage.journal import Journal
+
+LEAST_JOURNAL_ROOM = 2**24
+_STATISTICS = ("generation", "queries", "median", "least", "most")
+
+
+@dataclass(frozen=True, repr=False)
+class FoolingTask:
+    shape: Shape
+    encoding: Encoding
+    classes: Tensor | None
+    limits: FoolingLimits
+    engine: EngineSettings
+    customise: Callable[[Toolbox], None] | None
+    seed: int = 0
+    saved: State | None = None
+
+
+def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStats, State]:
+    began, limits, history = time.perf_counter(), task.limits, Logbook()
+    # Format 1 took every model to give more than labels.
+    earlier = (
+        QueryStats(**{"graded": True} | task.saved[1]["tally"]) if task.saved else QueryStats()
+    )
+    journal = context.recorder if isinstance(context.recorder, Journal) else None
+    if journal:
+        journal.start_at(earlier.answered)
+    oracle = Oracle(
+        context.session, task.shape, task.engine, max_queries=limits.max_queries,
+        recorder=context.recorder, earlier=earlier,
+    )  # fmt: skip
+    used = asdict(limits) | asdict(task.engine) | {"seed": task.seed, "shape": list(task.shape)}
+    used.update(batch_size=oracle.batch_size, device=str(oracle.device))
+    used["classes"] = None if task.classes is None else task.classes.tolist()
+    generator = Generator(oracle.device).manual_seed(derived_seed(task.seed, 0))
+    evaluator = ArchiveEvaluator(oracle, generator, task.classes, limits)
+    search, checkpoint = (
+        MapElites(evaluator, task.encoding),
+        Checkpoint(journal.folder if journal else None),
+    )
+    toolbox = search.make_toolbox()
+    if task.customise:
+        task.customise(toolbox)
+    if task.saved:
+        _restore(task.saved, evaluator, history)
+
+    def after_generation() -> None:
+        # Every class's score counts here, so snapshots are what keeps the journal small.
+        room = max(LEAST_JOURNAL_ROOM, 2 * len(evaluator.classes) * math.prod(task.shape))
+        if journal and (checkpoint.due or journal.bytes_recorded > room) and not journal.pending:
+            journal.save_latest_as_probes()
+            checkpoint.save(*_snapshot(evaluator, history))
+            journal.forget(oracle.answered)
+        if context.report:
+            finished = len(evaluator.classes) - len(evaluator.unfinished)
+            shares = [oracle.answered / oracle.budget, finished / len(evaluator.classes)]
+            context.report(
+                max(*shares, evaluator.generation / (limits.generations or UNLIMITED)), finished
+            )
+
+    try:
+        with private_global_generators(derived_seed(task.seed, 0, 1)):
+            evolve(search, toolbox, after_generation, history)
+    except QueriesExhausted:
+        evaluator.cut_off = evaluator.over = True
+    if journal:
+        journal.save_latest_as_probes()
+    if not history:
+        raise InputError("max_queries ran out before the first generation was answered.")
+    if evaluator.archive.fitness.isinf().all():
+        raise ModelError("The model gave NaN or infinite scores for every image.")
+    elites, stats = evaluator.archive.genomes, oracle.stats()
+    distinct, places = evaluator.archive.distinct(torch.arange(len(elites), device=oracle.device))
+    images = toolbox.render(distinct).index_select(0, places).cpu()
+    fooled = Fooled(
+        classes=evaluator.classes.cpu(),
+        images=images,
+        confidence=evaluator.confidence.float().cpu(),
+        predicted=evaluator.predicted.where(evaluator.is_confirmed, NONE).cpu(),
+        queries=oracle.answered,
+        overhead=stats.overhead,
+        history=history,
+        genomes=elites.to("cpu") if isinstance(elites, cppn.Population) else None,
+        encoding=task.encoding,
+        settings=used,
+        notes=_notes(evaluator),
+        seconds=time.perf_counter() - began,
+        folder=None,
+    )
+    return fooled, stats, _snapshot(evaluator, history)
+
+
+def _snapshot(evaluator: ArchiveEvaluator, history: Logbook) -> State:
+    tensors, values = evaluator.state()
+    genomes = evaluator.archive.genomes
+    arrays = {"images": genomes} if isinstance(genomes, Tensor) else genomes.arrays()
+    lines = [[line[name] for name in _STATISTICS] for line in history]
+    tensors |= prefixed("genomes", arrays) | {"generator": evaluator.generator.get_state()}
+    tensors["history"] = torch.tensor(lines, dtype=torch.float64, device="cpu")
+    values["tally"] = asdict(evaluator.oracle.stats())
+    return {name: tensor.cpu() for name, tensor in tensors.items()}, values
+
+
+def _restore(saved: State, evaluator: ArchiveEvaluator, history: Logbook) -> None:
+    evaluator.generator.set_state(saved[0]["generator"])
+    tensors = {name: tensor.to(evaluator.oracle.device) for name, tensor in saved[0].items()}
+    evaluator.restore(tensors, saved[1])
+    arrays, channels = under("genomes", tensors), evaluator.oracle.shape[0]
+    evaluator.archive.genomes = (
+        arrays["images"] if "images" in arrays else cppn.Population(channels, **arrays)
+    )
+    for generation, queries, *confidences in saved[0]["history"].tolist():
+        history.record(
+            **dict(zip(_STATISTICS, [int(generation), int(queries), *confidences], strict=True))
+        )
+
+
+def _notes(evaluator: ArchiveEvaluator) -> list[str]:
+    notes = {
+        "Some images got NaN or infinite scores, and were discarded.": evaluator.saw_invalid,
+        "max_queries ran out before some images were confirmed as fooling.": evaluator.cut_off,
+        "The model gives only labels, so there is no confidence to reach or to report.": (
+            not evaluator.oracle.graded
+        ),
+        "The scores never moved, so the search was blind. The model may be constant, or its "
+        "answers rounded or reduced to a label.": not evaluator.moved,
+        "The model's answers to the same image vary, as if at random. Each confidence is what "
+        f"{REPEATS_TO_FOOL} of {REPEATS} repeats reached, or the lowest if the budget allowed "
+        "fewer.": evaluator.oracle.varies,
+    }
+    return [note for note, applies in notes.items() if applies]

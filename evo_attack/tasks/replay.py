@@ -1,0 +1,134 @@
+"""A finished run's saved images, tried on another model."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from evo_attack.data.pictures import fitted, open_picture
+from evo_attack.errors import InputError, require_integer
+from evo_attack.models.model import Model
+from evo_attack.models.session import open_session
+from evo_attack.oracle.counting import Oracle
+from evo_attack.randomness import private_global_generators
+from evo_attack.results.attack import mean_or_none
+from evo_attack.results.formatting import wilson_interval
+from evo_attack.settings import EngineSettings
+from evo_attack.storage.folder import RunFolder
+
+
+@dataclass(frozen=True, eq=False)
+class Replayed:
+    """Parallel (N,) columns, one row per saved image that fooled the first model.
+
+    Attributes:
+        eligible: False where this model is wrong on an attack's original to begin with.
+        success: Whether the image still meets its goal.
+        predicted: With `confidence`, this model's answer to the image.
+    """
+
+    files: list[str]
+    eligible: Tensor
+    success: Tensor
+    predicted: Tensor
+    confidence: Tensor
+    model: str
+    jpeg: int | None
+    queries: int
+
+    def summary(self) -> dict[str, Any]:
+        fooled, eligible = int(self.success.sum()), int(self.eligible.sum())
+        return {
+            "model": self.model,
+            "jpeg": self.jpeg,
+            "images": len(self.files),
+            "eligible": eligible,
+            "fooled": fooled,
+            "success_rate": fooled / eligible if eligible else None,
+            "success_interval": wilson_interval(fooled, eligible),
+            "mean_confidence": mean_or_none(self.confidence[self.success]),
+            "errors": int((self.predicted < 0).sum()),
+            "queries": self.queries,
+        }
+
+
+def run_replay(
+    folder: RunFolder, model: Model, jpeg: int | None, engine: EngineSettings
+) -> Replayed:
+    if jpeg is not None:
+        require_integer("jpeg", jpeg)
+        if jpeg > 100:
+            raise InputError(f"jpeg is a quality from 1 to 100, not {jpeg}.")
+    record = folder.record()
+    if record["kind"] not in ("attack", "fooling") or "model" not in record:
+        raise InputError(f"{folder.path} holds no attack or fooling images to replay.")
+    is_attack = record["kind"] == "attack"
+    if is_attack:
+        rows = [row for row in folder.rows() if row["adversarial"]]
+        files, shape = [row["adversarial"] for row in rows], record["images"]["shape"]
+    else:
+        rows = [row for row in folder.rows() if row["predicted"] == row["class"]]
+        files, shape = [row["image"] for row in rows], record["settings"]["shape"]
+
+    with (
+        open_session(model, engine.device, engine.compile) as session,
+        private_global_generators(0),
+    ):
+        oracle = Oracle(session, model.shape or tuple(shape), engine)
+        predicted, confidence = _ask(oracle, model, folder, files, jpeg)
+        eligible = torch.ones_like(predicted, dtype=torch.bool)
+        if is_attack:
+            labels = _classes(rows, "label", record, model, oracle)
+            originals = [row["original"] for row in rows]
+            eligible = _ask(oracle, model, folder, originals, jpeg)[0] == labels
+        if is_attack and record["settings"]["target"] is None:
+            meets_goal = (predicted != labels) & (predicted >= 0)
+        else:
+            wanted = _classes(rows, "target" if is_attack else "class", record, model, oracle)
+            meets_goal = predicted == wanted
+    return Replayed(
+        files, eligible, eligible & meets_goal, predicted, confidence, model.name, jpeg, oracle.sent
+    )
+
+
+def _ask(
+    oracle: Oracle, model: Model, folder: RunFolder, files: list[str], jpeg: int | None
+) -> tuple[Tensor, Tensor]:
+    predicted, confidence = torch.zeros(len(files), dtype=torch.int64), torch.zeros(len(files))
+    oracle.open(1, len(files))
+    for start in range(0, len(files), oracle.chunk_size):
+        part = slice(start, start + oracle.chunk_size)
+        pictures = (_compressed(open_picture(folder.file(name)), jpeg) for name in files[part])
+        images = torch.stack([fitted(picture, oracle.shape, model.format) for picture in pictures])
+        answers = oracle.ask(images.to(oracle.device))
+        predicted[part], confidence[part] = answers.predicted, answers.confidence
+        oracle.note_grades(answers)
+    return predicted, confidence + (0 if oracle.graded else torch.nan)
+
+
+def _compressed(picture: Image.Image, quality: int | None) -> Image.Image:
+    if quality is None:
+        return picture
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=quality)
+    return Image.open(file)
+
+
+def _classes(
+    rows: list[dict[str, str]], column: str, record: dict[str, Any], model: Model, oracle: Oracle
+) -> Tensor:
+    """The rows' classes among this model's: the same numbers, unless its names say otherwise."""
+    indices = [int(row[column]) for row in rows]
+    names = [row[f"{column}_name"] for row in rows]
+    same_count = not rows or record["model"]["classes"] == oracle.classes
+    if record["model"]["named"] and model.classes.are_words:
+        indices = model.classes.counterparts(indices, names, same_count)
+    elif not same_count:
+        raise InputError(
+            f"The run's model has {record['model']['classes']} classes and {model.name} has "
+            f"{oracle.classes}. They can be matched only if both have class names."
+        )
+    return torch.tensor(indices, dtype=torch.int64)

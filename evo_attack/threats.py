@@ -1,0 +1,210 @@
+"""What an attacker may do to an image, and how a change is measured."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from evo_attack.errors import InputError, require_integer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from evo_attack.data.image_format import Shape
+
+Amount = float | str
+"""A number, or a fraction as text, such as "8/255"."""
+
+
+def parse_amount(name: str, amount: Any) -> float:
+    try:
+        above, _, below = amount.partition("/") if isinstance(amount, str) else (amount, "", "")
+        value = float(above) / float(below or 1)
+    except (TypeError, ValueError, ZeroDivisionError):
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise InputError(f"{name} must be a positive number or a fraction, not {amount!r}.")
+    return value
+
+
+def parse_eps(eps: Any) -> float:
+    """A bound on the change to each value, on the [0, 1] scale."""
+    value = parse_amount("eps", eps)
+    if value >= 1:
+        raise InputError(f"eps is on the [0, 1] scale. For {value:g} levels, write {value:g}/255.")
+    if whole_levels(value) == 0:
+        raise InputError(f"eps is {value:g}, which is under one 8-bit level (1/255).")
+    return value
+
+
+def whole_levels(eps: float) -> int:
+    # The slack keeps 8/255 at 8 levels, whichever way its float was rounded.
+    return math.floor(eps * 255 + 1e-3)
+
+
+def changed_pixels(originals: Tensor, changed: Tensor) -> Tensor:
+    return (originals != changed).any(1).sum((1, 2))
+
+
+def l2_distance(originals: Tensor, changed: Tensor) -> Tensor:
+    """Summed in whole levels, so that it is exact."""
+    squares = (changed.int() - originals.int()).square().flatten(1).sum(1)
+    return squares.double().sqrt() / 255
+
+
+class Threat(ABC):
+    """What may change in an image: a distance, and its bound.
+
+    Attributes:
+        name: The kind of threat. In a comparison, a success also counts at its larger bounds.
+        smallest: The least distance that a change can have.
+    """
+
+    name: ClassVar[str]
+    smallest: ClassVar[float] = 1
+
+    @property
+    @abstractmethod
+    def bound(self) -> float:
+        """The largest `distance` that a success may have."""
+
+    @abstractmethod
+    def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
+        """(N,) sizes of the changes between two uint8 (N, C, H, W) tensors."""
+
+    def tightened(self, distance: Tensor) -> Tensor:
+        return distance - 1
+
+    def check_shape(self, shape: Shape) -> None:  # noqa: B027 (most threats fit any image)
+        """Raise an `InputError` for a (channels, height, width) that the threat does not fit."""
+
+
+@dataclass(frozen=True)
+class PixelThreat(Threat):
+    """So many `pixels` may take any colour."""
+
+    name = "pixel"
+    pixels: int
+
+    def __post_init__(self) -> None:
+        require_integer("pixels", self.pixels)
+
+    def __str__(self) -> str:
+        return "1 pixel" if self.pixels == 1 else f"{self.pixels} pixels"
+
+    @property
+    def bound(self) -> int:
+        return self.pixels
+
+    def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
+        return changed_pixels(originals, changed)
+
+    def check_shape(self, shape: Shape) -> None:
+        _, height, width = shape
+        if self.pixels > height * width:
+            raise InputError(f"pixels is {self.pixels}, but the images are {height}x{width}.")
+
+
+@dataclass(frozen=True)
+class LinfThreat(Threat):
+    """Every value may move by `eps`, on the [0, 1] scale. Distances are in whole 8-bit levels."""
+
+    name = "linf"
+    eps: Amount
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "eps", parse_eps(self.eps))
+
+    def __str__(self) -> str:
+        return f"L-infinity {self.bound}/255"
+
+    @property
+    def bound(self) -> int:
+        return whole_levels(float(self.eps))
+
+    def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
+        return (changed.maximum(originals) - changed.minimum(originals)).flatten(1).amax(1)
+
+
+@dataclass(frozen=True)
+class L2Threat(Threat):
+    """The change's Euclidean length is at most `eps`, on the [0, 1] scale. None is any length."""
+
+    name = "l2"
+    eps: Amount | None
+
+    def __post_init__(self) -> None:
+        if self.eps is not None:
+            object.__setattr__(self, "eps", parse_amount("eps", self.eps))
+        if self.bound * 255 < 1:
+            raise InputError(f"eps is {self.bound:g}, which is under one 8-bit level (1/255).")
+
+    def __str__(self) -> str:
+        return "least L2" if self.eps is None else f"L2 {self.bound:g}"
+
+    @property
+    def bound(self) -> float:
+        return math.inf if self.eps is None else float(self.eps)
+
+    def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
+        return l2_distance(originals, changed)
+
+
+@dataclass(frozen=True)
+class PatchThreat(Threat):
+    """The change fits in a square of side `size`. The distance is the least such side."""
+
+    name = "patch"
+    size: int
+
+    def __post_init__(self) -> None:
+        require_integer("size", self.size)
+
+    def __str__(self) -> str:
+        return f"a {self.size}x{self.size} patch"
+
+    @property
+    def bound(self) -> int:
+        return self.size
+
+    def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
+        differs = (originals != changed).any(1)
+        height, width = (
+            ((line.cumsum(1) > 0) & (line.flip(1).cumsum(1).flip(1) > 0)).sum(1)
+            for line in (differs.any(2), differs.any(1))
+        )
+        return height.maximum(width)
+
+    def check_shape(self, shape: Shape) -> None:
+        _, height, width = shape
+        if self.size > min(height, width):
+            raise InputError(f"size is {self.size}, but the images are {height}x{width}.")
+
+
+@dataclass(frozen=True)
+class UniversalPatchThreat(Threat):
+    """A round patch covers a share of the image, its `area`."""
+
+    name = "universal-patch"
+    area: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.area <= 0.5:
+            raise InputError(f"area is a share of the image, up to 0.5, not {self.area}.")
+
+    def __str__(self) -> str:
+        return f"a universal patch on {100 * self.area:g}% of the image"
+
+    @property
+    def bound(self) -> float:
+        return self.area
+
+    def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
+        return changed_pixels(originals, changed).double() / originals[0, 0].numel()
+
+    def check_shape(self, shape: Shape) -> None:
+        _, height, width = shape
+        if not 1 <= self.area * height * width <= 0.785 * min(height, width) ** 2:
+            raise InputError(f"A round patch of area {self.area} does not fit {height}x{width}.")

@@ -1,0 +1,60 @@
+"""The settings of adversarial training."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from evo_attack.errors import InputError, require_choice, require_integer
+from evo_attack.threats import Amount, parse_amount, parse_eps
+
+Mode = Literal["plain", "mixed", "minmax", "fast"]
+
+
+@dataclass(frozen=True)
+class Training:
+    """How to train.
+
+    Attributes:
+        mode: `plain` trains on clean images; `mixed` on clean and FGSM images (Goodfellow et
+            al.); `minmax` on PGD images (Madry et al.); `fast` on one long step from a random
+            start (Wong et al.).
+        eps: The L-infinity bound to train against and to judge by, such as 8/255.
+        epochs: The passes over the images.
+        alpha: For `mixed`, the weight of the clean loss.
+        steps: For `minmax`, the steps of the inner attack. 1 is FGSM.
+        warm_up: The share of the run over which the bound grows from 0 to eps.
+        learning_rate: AdamW's rate rises to this over 40% of the run, and then falls to 0.
+        weight_decay: AdamW's weight decay.
+        batch_size: The images in each step.
+        shift: Move the images at random by up to so many pixels.
+        mirror: Flip half of the images from left to right.
+        held_out: How many images are kept back to judge each epoch. By default a tenth, up
+            to 1,000.
+        judging_steps: The steps of the PGD that judges.
+    """
+
+    mode: Mode = "minmax"
+    eps: Amount = "8/255"
+    epochs: int = 10
+    alpha: float = 0.5
+    steps: int = 7
+    warm_up: float = 0.2
+    learning_rate: float = 0.005
+    weight_decay: float = 0.01
+    batch_size: int = 100
+    shift: int = 0
+    mirror: bool = False
+    held_out: int | None = None
+    judging_steps: int = 20
+
+    def __post_init__(self) -> None:
+        require_choice("mode", self.mode, get_args(Mode))
+        object.__setattr__(self, "eps", parse_eps(self.eps))
+        parse_amount("learning_rate", self.learning_rate)
+        for name in ("epochs", "steps", "batch_size", "judging_steps"):
+            require_integer(name, getattr(self, name))
+        require_integer("shift", self.shift, least=0)
+        if self.held_out is not None:
+            require_integer("held_out", self.held_out)
+        for name in ("alpha", "warm_up", "weight_decay"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise InputError(f"{name} must lie in [0, 1], not {getattr(self, name)}.")
