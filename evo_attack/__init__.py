@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from evo_attack.errors import EvoAttackError, EvoAttackWarning, InputError, ModelError
-from evo_attack.fooling.encodings import CPPN, Direct
+from evo_attack.errors import EvoAttackError, EvoAttackWarning, InputError, ModelError, Unsupported
+from evo_attack.fooling.encodings import CPPN, Direct, Encoding
+from evo_attack.methods.base import Method
 from evo_attack.methods.query_only import L2, Linf, Patch, Pixel
 from evo_attack.methods.suites import Threats
 from evo_attack.methods.with_gradients import FGSM, LBFGS, PGD, SparsePGD, UniversalPatch
+from evo_attack.threats import L2Threat, LinfThreat, PatchThreat, PixelThreat, Threat
 from evo_attack.whitebox.training_settings import Training
 
 if TYPE_CHECKING:
@@ -18,31 +20,52 @@ if TYPE_CHECKING:
         fool,
         fool_many,
         load_images,
+        load_result,
         replay,
         train,
         write_report,
     )
+    from evo_attack.criteria import (
+        Criterion,
+        Goal,
+        LabelCrosses,
+        OutOfTopK,
+        TargetClass,
+        WrongClass,
+    )
+    from evo_attack.evolve.attack_evaluator import AttackEvaluator
+    from evo_attack.evolve.deap_adapters import deap_operator
+    from evo_attack.evolve.search import Search
     from evo_attack.models.loading import load_model
     from evo_attack.models.model import Model
     from evo_attack.results.attack import Result, Status
+    from evo_attack.results.base import BaseResult, Note
+    from evo_attack.results.check import Checked
+    from evo_attack.results.comparison import Comparison
     from evo_attack.results.fooling import Fooled
+    from evo_attack.results.replay import Replayed
+    from evo_attack.results.training import Trained
+    from evo_attack.whitebox.external import ExternalSearch
+    from evo_attack.whitebox.gradients import GradientSearch
 
 # These import torch, so each is fetched when it is first used.
 _HOMES = {
-    "Fooled": "results.fooling",
-    "check": "api",
-    "compare": "api",
-    "fool": "api",
-    "fool_many": "api",
-    "write_report": "api",
-    "train": "api",
-    "replay": "api",
-    "Model": "models.model",
-    "Result": "results.attack",
-    "Status": "results.attack",
-    "attack": "api",
-    "load_images": "api",
-    "load_model": "models.loading",
+    "api": "attack check compare fool fool_many load_images load_result replay train write_report",
+    "criteria": "Criterion Goal LabelCrosses OutOfTopK TargetClass WrongClass",
+    "evolve.attack_evaluator": "AttackEvaluator",
+    "evolve.deap_adapters": "deap_operator",
+    "evolve.search": "Search",
+    "models.loading": "load_model",
+    "models.model": "Model",
+    "results.attack": "Result Status",
+    "results.base": "BaseResult Note",
+    "results.check": "Checked",
+    "results.comparison": "Comparison",
+    "results.fooling": "Fooled",
+    "results.replay": "Replayed",
+    "results.training": "Trained",
+    "whitebox.external": "ExternalSearch",
+    "whitebox.gradients": "GradientSearch",
 }
 
 __all__ = [
@@ -51,29 +74,55 @@ __all__ = [
     "L2",
     "LBFGS",
     "PGD",
+    "AttackEvaluator",
+    "BaseResult",
+    "Checked",
+    "Comparison",
+    "Criterion",
     "Direct",
+    "Encoding",
     "EvoAttackError",
     "EvoAttackWarning",
+    "ExternalSearch",
     "Fooled",
+    "Goal",
+    "GradientSearch",
     "InputError",
+    "L2Threat",
+    "LabelCrosses",
     "Linf",
+    "LinfThreat",
+    "Method",
     "Model",
     "ModelError",
+    "Note",
+    "OutOfTopK",
     "Patch",
+    "PatchThreat",
     "Pixel",
+    "PixelThreat",
+    "Replayed",
     "Result",
+    "Search",
     "SparsePGD",
     "Status",
+    "TargetClass",
+    "Threat",
     "Threats",
+    "Trained",
     "Training",
     "UniversalPatch",
+    "Unsupported",
+    "WrongClass",
     "attack",
     "check",
     "compare",
+    "deap_operator",
     "fool",
     "fool_many",
     "load_images",
     "load_model",
+    "load_result",
     "replay",
     "train",
     "write_report",
@@ -83,9 +132,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("evo-attack")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,22 +1,23 @@
 """The public verbs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from deap.base import Toolbox
 from torch import Tensor
 
+from evo_attack.criteria import Criterion, LabelCrosses, TargetClass, chosen_criterion
 from evo_attack.data.arrays import held_in_memory
 from evo_attack.data.classes import Classes
 from evo_attack.data.datasets import DatasetSource
 from evo_attack.data.image_format import ImageFormat
-from evo_attack.data.loading import open_images
+from evo_attack.data.loading import PREDICTED, open_images
 from evo_attack.data.sampling import Selection
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, require_integer
+from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors import shared_workers
 from evo_attack.executors.progress import OnProgress
 from evo_attack.fooling.encodings import Direct, Encoding
@@ -29,18 +30,21 @@ from evo_attack.models.model import Model
 from evo_attack.randomness import private_global_generators
 from evo_attack.report.sheets import write_contact_sheet
 from evo_attack.results.attack import Result
+from evo_attack.results.check import Checked
 from evo_attack.results.comparison import Comparison
 from evo_attack.results.fooling import Fooled
+from evo_attack.results.replay import Replayed
 from evo_attack.results.training import Trained
 from evo_attack.settings import Access, AttackSettings, EngineSettings, FoolingLimits
 from evo_attack.storage.folder import RunFolder, run_folder
+from evo_attack.storage.loading import read_result
 from evo_attack.tasks.attack import AttackRun
-from evo_attack.tasks.check import Checked, run_check
+from evo_attack.tasks.check import run_check
 from evo_attack.tasks.compare import CompareRun
 from evo_attack.tasks.fool import chosen_classes, run_fooling
 from evo_attack.tasks.fool_job import FoolingTask
 from evo_attack.tasks.patch import PatchRun
-from evo_attack.tasks.replay import Replayed, run_replay
+from evo_attack.tasks.replay import run_replay
 from evo_attack.tasks.train import TrainingRun
 from evo_attack.whitebox.training_settings import Training
 
@@ -61,13 +65,22 @@ def load_images(
     Args:
         images: A file, a folder, a labels file, an .npz, a demo: name, an array or a dataset.
         model: Gives the size, and the class names that labels may use.
-        labels: As for `attack`.
+        labels: Class numbers or names, a labels file, or "predicted". None means those that
+            the images come with.
         limit: Take a sample of so many, spread over the classes.
         first: Take the first so many instead.
         seed: Fixes the sample. An attack with the same seed takes the same images.
 
     Returns:
         uint8 (N, C, H, W) images, and int64 (N,) labels or None.
+
+    Raises:
+        InputError: If the images or labels cannot be read, or do not match.
+
+    Example:
+        >>> images, labels = ea.load_images("demo:mnist", first=4)
+        >>> images.shape
+        torch.Size([4, 1, 28, 28])
     """
     image_format, classes = ImageFormat(), Classes()
     if model is not None:
@@ -87,6 +100,8 @@ def attack(
     seed: int = 0,
     *,
     target: Any = None,
+    criterion: Criterion | str | None = None,
+    mask: Any = None,
     confidence: float | None = None,
     access: Access = "scores",
     max_queries: int | None = None,
@@ -99,7 +114,7 @@ def attack(
     workers: int | None = None,
     scheduler: str | None = None,
     out: str | Path | None = None,
-    customise: Callable[[Toolbox], None] | None = None,
+    customise: Customise | None = None,
     progress: OnProgress | None = None,
 ) -> Result:
     """Search for a change to each image that fools the model, within the method's threat.
@@ -114,12 +129,16 @@ def attack(
         seed: Fixes the result on a given device.
         target: The class to reach: one for all, one per image, "random", or "all" for one
             search per image and wrong class. None accepts any wrong class.
+        criterion: What counts as fooled, in place of a wrong top class: `OutOfTopK(5)`,
+            `LabelCrosses(...)` or a `Criterion` of your own.
+        mask: Where the images may change: bool (H, W) or (N, H, W), a picture that is white
+            there, or a box (left, top, right, bottom).
         confidence: Go on after the first flip, until the wrong class has this probability.
             An image that flips but falls short is still a success, with its best confidence.
-        access: What the search may see: "scores", "top5" or "label".
+        access: What the search may see: "scores", "label", or such as "top5".
         max_queries: The most images that the whole run may send to the model.
-        limit: Attack a sample of so many images, spread over the classes and fixed by `seed`.
-        first: Attack the first so many instead.
+        limit: Take a sample of so many images, spread over the classes and fixed by `seed`.
+        first: Take the first so many instead.
         batch_size: The most images in one call to the model.
         unit_size: How many images are read and attacked together.
         device: By default CUDA, where there is one.
@@ -129,19 +148,33 @@ def attack(
         out: A folder for the results. The same call resumes a run that was interrupted in it.
         customise: Called with each unit's DEAP toolbox before it runs, to swap its operators.
         progress: Called after each generation.
+
+    Returns:
+        A `Result`, with a row for each search.
+
+    Raises:
+        InputError: For bad input, or a folder that holds another run.
+        ModelError: If the model fails while it is being asked.
+
+    Example:
+        >>> result = ea.attack("demo:cifar10", "demo:cifar10", None, ea.Linf(0.1), 100, first=4)
+        >>> result.success.tolist()
+        [True, True, True, True]
     """
     if isinstance(labels, Method) and method is None:
         labels, method = None, labels
     method = Pixel() if method is None else method
     if not isinstance(method, Method):
         raise InputError(f"method must be a method such as Pixel(pixels=1), not {method!r}.")
+    criterion, labels = _criterion(criterion, target, labels)
     settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "attack") as folder:
         model = load_model(model)
         source = _open(images, labels, model, Selection(limit, first, seed))
         kind = PatchRun if isinstance(method, UniversalPatch) else AttackRun
-        run = kind(model, source, method, target, settings, engine, progress)
+        _require_truth_for_each(criterion, source)
+        run = kind(model, source, method, criterion, mask, settings, engine, progress)
         if model.remote:
             run.announce()
         result = run.run(folder, customise)
@@ -167,21 +200,42 @@ def fool(
     workers: int | None = None,
     scheduler: str | None = None,
     out: str | Path | None = None,
-    customise: Callable[[Toolbox], None] | None = None,
+    customise: Customise | None = None,
     progress: OnProgress | None = None,
 ) -> Fooled:
     """Evolve, for each class, a meaningless image that the model is sure of.
 
     The run stops at the first of its limits. With none, they are 40,000 queries and 0.9999.
-    The options not described here are those of `attack`.
 
     Args:
+        model: What `load_model` takes or returns.
         shape: The images' (channels, height, width); by default the model's own.
-        encoding: `Direct()`, the default, for noise; `CPPN()` for regular patterns.
+        encoding: `Direct()`, the default, for noise; `CPPN()` for regular patterns; or your own.
         budget: The most queries for the whole run.
+        seed: Fixes the result on a given device.
         confidence: Stop once every class has this probability.
         generations: The most generations, the first random one included.
         classes: The classes to evolve, by number or name; by default all.
+        max_queries: The most images that the whole run may send to the model.
+        batch_size: The most images in one call to the model.
+        device: By default CUDA, where there is one.
+        compile: Run the model through `torch.compile`.
+        workers: Run on so many local Dask processes.
+        scheduler: Run on the Dask cluster at this address.
+        out: A folder for the results. The same call resumes a run that was interrupted in it.
+        customise: Called with the DEAP toolbox before the run, to swap its operators.
+        progress: Called after each generation.
+
+    Returns:
+        A `Fooled`, with an image for each class.
+
+    Raises:
+        InputError: For bad input, or a folder that holds another run.
+        ModelError: If the model fails while it is being asked.
+
+    Example:
+        >>> ea.fool("demo:mnist", classes=[3, 7], confidence=0.9).success.tolist()
+        [True, True]
     """
     limits = FoolingLimits(budget, generations, confidence, max_queries)
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
@@ -197,14 +251,33 @@ def fool_many(
     seeds: Sequence[int],
     classes: Any = None,
     out: str | Path | None = None,
-    customise: Callable[[Toolbox], None] | None = None,
+    customise: Customise | None = None,
     progress: OnProgress | None = None,
     **options: Any,
 ) -> list[Fooled]:
     """Independent `fool` runs, one per seed, side by side if there are workers.
 
-    It takes the options of `fool`. The runs share `max_queries` equally, and `out` gets a folder
-    for each.
+    Args:
+        model: What `load_model` takes or returns.
+        shape: The images' (channels, height, width); by default the model's own.
+        encoding: `Direct()`, the default, for noise; `CPPN()` for regular patterns; or your own.
+        seeds: One for each run.
+        classes: The classes to evolve, by number or name; by default all.
+        out: A folder, which gets one for each run.
+        customise: Called with the DEAP toolbox before the run, to swap its operators.
+        progress: Called after each generation.
+        options: The other options of `fool`. The runs share `max_queries` equally.
+
+    Returns:
+        A `Fooled` for each seed.
+
+    Raises:
+        InputError: For bad input, or a folder that holds another run.
+        ModelError: If the model fails while it is being asked.
+
+    Example:
+        >>> len(ea.fool_many("demo:mnist", seeds=[0, 1], budget=100))
+        2
     """
     if not seeds:
         raise InputError("seeds is empty.")
@@ -229,12 +302,14 @@ def _fool(
     limits: FoolingLimits,
     engine: EngineSettings,
     paths: Mapping[int, str | Path | None],
-    customise: Callable[[Toolbox], None] | None,
+    customise: Customise | None,
     progress: OnProgress | None,
 ) -> list[Fooled]:
     encoding = Direct() if encoding is None else encoding
     if not isinstance(encoding, Encoding):
-        raise InputError(f"encoding must be Direct() or CPPN(), not {encoding!r}.")
+        raise InputError(
+            f"encoding must be an Encoding, such as Direct() or CPPN(), not {encoding!r}."
+        )
     for seed in paths:
         require_integer("seed", seed, least=0)
     with ExitStack() as stack:
@@ -265,6 +340,21 @@ def replay(
         run: A run folder, or the result of a run that wrote one.
         model: The second model. The images are brought to its size.
         jpeg: First compress each image as a JPEG of this quality, from 1 to 100.
+        batch_size: The most images in one call to the model.
+        device: By default CUDA, where there is one.
+        compile: Run the model through `torch.compile`.
+
+    Returns:
+        A `Replayed`, with a row for each saved image.
+
+    Raises:
+        InputError: If the run saved no images, had a criterion, or has other classes.
+        ModelError: If the model fails while it is being asked.
+
+    Example:
+        >>> fooled = ea.fool("demo:mnist", classes=[3], confidence=0.9, out="runs/three")
+        >>> ea.replay(fooled, "demo:mnist").success.tolist()
+        [True]
     """
     path = run.folder if isinstance(run, Result | Fooled) else run
     if path is None:
@@ -290,9 +380,27 @@ def train(
     """Train a copy of a torch module against attacks, and keep its best epoch.
 
     Args:
+        model: What `load_model` takes or returns.
         images: What `load_images` takes, or a DataLoader.
+        labels: Class numbers or names, or a labels file. None means those of the images.
         method: `Training()` by default: min-max at 8/255.
+        seed: Fixes the result on a given device.
+        limit: Take a sample of so many images, spread over the classes and fixed by `seed`.
+        first: Take the first so many instead.
+        device: By default CUDA, where there is one.
         out: The run folder, which is then a model spec. The same call resumes an interrupted run.
+        progress: Called after each generation.
+
+    Returns:
+        A `Trained`, with the new model and each epoch's accuracies.
+
+    Raises:
+        InputError: For bad input, or a folder that holds another run.
+        ModelError: If the model fails, or the loss becomes NaN.
+
+    Example:
+        >>> ea.train("demo:mnist", "demo:mnist", method=ea.Training("fast", epochs=1)).best_epoch
+        1
     """
     if isinstance(labels, Training) and method is None:
         labels, method = None, labels
@@ -322,8 +430,25 @@ def check(
     """Spend a few queries to see whether a model is set up right.
 
     Args:
+        model: What `load_model` takes or returns.
         images: Labelled images show the accuracy, and why it is low if it is. Without any, the
             model is asked about noise.
+        labels: Class numbers or names, a labels file, or "predicted". None means those that
+            the images come with, or else the model's own predictions.
+        batch_size: The most images in one call to the model.
+        device: By default CUDA, where there is one.
+        compile: Run the model through `torch.compile`.
+
+    Returns:
+        A `Checked`, whose `findings` are empty if all is well.
+
+    Raises:
+        InputError: For bad input.
+        ModelError: If the model fails while it is being asked.
+
+    Example:
+        >>> ea.check("demo:mnist", "demo:mnist").findings
+        []
     """
     model = load_model(model)
     source = None if images is None else _open(images, labels, model, Selection())
@@ -339,6 +464,8 @@ def compare(
     seed: int = 0,
     *,
     target: Any = None,
+    criterion: Criterion | str | None = None,
+    mask: Any = None,
     confidence: float | None = None,
     access: Access = "scores",
     max_queries: int | None = None,
@@ -353,13 +480,48 @@ def compare(
     out: str | Path | None = None,
     progress: OnProgress | None = None,
 ) -> Comparison:
-    """Run several methods on the same images. The other options are those of `attack`.
+    """Run several methods on the same images.
 
     Args:
         models: One model, a list of them, or a mapping from names to models.
+        images: What `load_images` takes. Paths and datasets are read a unit at a time.
+        labels: Class numbers or names, a labels file, or "predicted". None means those that
+            the images come with, or else the model's own predictions.
         methods: `Threats(...)`, for each threat with gradients, scores, labels and at random;
             or a list of methods. Those that a model cannot support are skipped.
+        budget: The most queries per search, the clean and the confirming one included.
+        seed: Fixes the result on a given device.
+        target: The class to reach: one for all, one per image, or "random".
+        criterion: What counts as fooled, in place of a wrong top class: `OutOfTopK(5)`,
+            `LabelCrosses(...)` or a `Criterion` of your own.
+        mask: Where the images may change: bool (H, W) or (N, H, W), a picture that is white
+            there, or a box (left, top, right, bottom).
+        confidence: Go on after the first flip, until the wrong class has this probability.
+            An image that flips but falls short is still a success, with its best confidence.
+        access: What the search may see: "scores", "label", or such as "top5".
         max_queries: For the whole comparison.
+        limit: Take a sample of so many images, spread over the classes and fixed by `seed`.
+        first: Take the first so many instead.
+        batch_size: The most images in one call to the model.
+        unit_size: How many images are read and attacked together.
+        device: By default CUDA, where there is one.
+        compile: Run the model through `torch.compile`.
+        workers: Run the work units on so many local Dask processes.
+        scheduler: Run them on the Dask cluster at this address.
+        out: A folder for the results. The same call resumes a run that was interrupted in it.
+        progress: Called after each generation.
+
+    Returns:
+        A `Comparison`, with a trial for each model and method.
+
+    Raises:
+        InputError: For bad input, or a folder that holds another run. Also if no method can run.
+        ModelError: If the model fails while it is being asked.
+
+    Example:
+        >>> methods = [ea.FGSM(0.1), ea.Linf(0.1)]
+        >>> ea.compare("demo:mnist", "demo:mnist", None, methods, 50, first=4).table()["sees"]
+        ['gradients', 'scores']
     """
     methods = Threats() if methods is None else methods
     if isinstance(methods, Threats):
@@ -368,6 +530,7 @@ def compare(
         entries, given = [Entry(method) for method in methods], {}
     else:
         raise InputError(f"methods must be Threats(...) or a list of methods, not {methods!r}.")
+    criterion, labels = _criterion(criterion, target, labels)
     settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "comparison") as folder, shared_workers(engine) as engine:
@@ -378,17 +541,77 @@ def compare(
         subjects = [
             (model, _open(images, labels, model, Selection(limit, first, seed))) for model in loaded
         ]
+        _require_truth_for_each(criterion, subjects[0][1])
+        target = criterion.target if isinstance(criterion, TargetClass) else None
         given["target"] = target if isinstance(target, str | int) else None
-        run = CompareRun(subjects, entries, target, settings, engine, progress)
+        run = CompareRun(subjects, entries, criterion, mask, settings, engine, progress)
         comparison = run.run(folder, given)
     return _presented(comparison)
 
 
+def load_result(run: str | Path) -> Any:
+    """Open a finished run folder, with no need of its model or its images.
+
+    A user's own method or encoding comes back as a stand-in with its name and settings. A training
+    run's `model` is loaded from its .pt2, so open only those that you trust. It is None if the run
+    could not export one.
+
+    Args:
+        run: The folder that `out=` or `--out` named.
+
+    Returns:
+        The `Result`, `Fooled`, `Trained` or `Comparison` that wrote it, or a list of them for a
+        folder of several runs.
+
+    Raises:
+        InputError: If it is no run folder, has not finished, or has been damaged.
+
+    Example:
+        >>> _ = ea.attack("demo:mnist", "demo:mnist", budget=20, first=4, out="runs/small")
+        >>> ea.load_result("runs/small").table()["index"]
+        [0, 1, 2, 3]
+    """
+    return read_result(RunFolder(run))
+
+
 def write_report(run: str | Path) -> Path:
-    """Write a finished run folder's report.html again, and return its path."""
+    """Write a finished run folder's report.html again.
+
+    Args:
+        run: The folder that `out=` or `--out` named.
+
+    Returns:
+        The path of the page.
+
+    Raises:
+        InputError: If it is no run folder, or has not finished.
+
+    Example:
+        >>> _ = ea.fool("demo:mnist", budget=100, out="runs/digits")
+        >>> ea.write_report("runs/digits").name
+        'report.html'
+    """
     from evo_attack.report import page  # matplotlib is slow to import
 
     return page.write_report(RunFolder(run))
+
+
+def _criterion(
+    criterion: Criterion | str | None, target: Any, labels: Any
+) -> tuple[Criterion, Any]:
+    """A multi-label model's labels go to its criterion, since an image has no one class."""
+    chosen = chosen_criterion(criterion, target)
+    if not isinstance(chosen, LabelCrosses):
+        return chosen, labels
+    if labels is not None and not (isinstance(labels, str) and labels == PREDICTED):
+        chosen = replace(chosen, truth=labels)
+    return chosen, PREDICTED
+
+
+def _require_truth_for_each(criterion: Criterion, source: ImageSource) -> None:
+    truth = criterion.truth if isinstance(criterion, LabelCrosses) else None
+    if truth is not None and len(truth) != source.total:
+        raise InputError(f"There are {source.total} images, but {len(truth)} rows of labels.")
 
 
 def _presented(result: Shown) -> Shown:

@@ -1,10 +1,12 @@
 """What the package raises and warns, and the checks that settings share."""
 
 import importlib
+import math
 import warnings
 from collections.abc import Collection, Sequence
 from numbers import Integral
 from types import ModuleType
+from typing import Any
 
 from evo_attack.redaction import without_url_credentials
 
@@ -82,3 +84,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise InputError(
             f"This needs {module} (the `{extra}` extra). Install it: pip install {module}"
         ) from error
+
+
+def parse_amount(name: str, amount: Any) -> float:
+    try:
+        above, _, below = amount.partition("/") if isinstance(amount, str) else (amount, "", "")
+        value = float(above) / float(below or 1)
+    except (TypeError, ValueError, ZeroDivisionError):
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise InputError(f"{name} must be a positive number or a fraction, not {amount!r}.")
+    return value

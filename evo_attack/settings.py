@@ -1,15 +1,18 @@
 """Settings that every method shares. Nothing here imports torch."""
 
+import re
 import tomllib
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from evo_attack.errors import InputError, require_choice, require_integer
 
-Access = Literal["scores", "top5", "label"]
+Access = str
+"""How much of an answer a search sees: "scores", "label", or "top" and a number."""
 Outputs = Literal["auto", "logits", "probabilities"]
 Layout = Literal["nchw", "nhwc", "nhw", "flat-nchw", "flat-nhwc"]
 ProtocolName = Literal["v2", "v2-json", "v1", "mlflow", "image"]
@@ -17,6 +20,50 @@ MODEL_FORMS = (
     "demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
     "package.module:factory, model.pt2, model.onnx, a URL, model.toml or a training run's folder"
 )
+
+
+class Described:
+    """Settings that a run records, and holds a resumed run to. `name` defaults to the class's."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    @property
+    def built_in(self) -> bool:
+        return type(self).__module__.startswith("evo_attack.")
+
+    def describe(self) -> dict[str, Any]:
+        """Its name and its fields, or else its public attributes, as plain values."""
+        names = [field.name for field in fields(self)] if is_dataclass(self) else vars(self)
+        settings = {name: _plain(getattr(self, name)) for name in names if name[0] != "_"}
+        return {"name": self.name, **settings}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | Real):
+        return value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {str(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, Described):
+        return value.describe()
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().double().numpy()
+    if hasattr(value, "tobytes"):
+        return f"checksum {zlib.crc32(value.tobytes())}"
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def classes_shown(access: object) -> int | None:
+    """How many classes of each answer an `access` shows; None for all."""
+    if access in ("scores", "label"):
+        return None if access == "scores" else 1
+    if not (isinstance(access, str) and re.fullmatch("top[1-9][0-9]{0,8}", access)):
+        raise InputError(f"access must be scores, label, or such as top5, not {access!r}.")
+    return int(access.removeprefix("top"))
 
 
 def require_confidence(confidence: object) -> None:
@@ -146,7 +193,7 @@ class AttackSettings:
         budget: The most queries per image, the clean and the confirming one included.
         seed: Fixes the result on a given device.
         confidence: Go on after the first flip, until the wrong class has this probability.
-        access: What the search may see of each answer.
+        access: What the search may see of each answer: scores, label, or such as top5.
         max_queries: The most images that the whole run may send to the model.
         unit_size: How many images are read and attacked together. By default it follows from
             the image size and the device.
@@ -163,7 +210,7 @@ class AttackSettings:
         require_integer("budget", self.budget)
         require_integer("seed", self.seed, least=0)
         require_confidence(self.confidence)
-        require_choice("access", self.access, get_args(Access))
+        classes_shown(self.access)
         for name in ("max_queries", "unit_size"):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name))

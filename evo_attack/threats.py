@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from evo_attack.errors import InputError, require_integer
+from evo_attack.errors import InputError, parse_amount, require_integer
+from evo_attack.settings import Described
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,17 +17,8 @@ if TYPE_CHECKING:
 
 Amount = float | str
 """A number, or a fraction as text, such as "8/255"."""
-
-
-def parse_amount(name: str, amount: Any) -> float:
-    try:
-        above, _, below = amount.partition("/") if isinstance(amount, str) else (amount, "", "")
-        value = float(above) / float(below or 1)
-    except (TypeError, ValueError, ZeroDivisionError):
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise InputError(f"{name} must be a positive number or a fraction, not {amount!r}.")
-    return value
+TIGHTENING = 0.95
+"""Each success costs a confirmation, so the next must be clearly smaller."""
 
 
 def parse_eps(eps: Any) -> float:
@@ -54,30 +46,66 @@ def l2_distance(originals: Tensor, changed: Tensor) -> Tensor:
     return squares.double().sqrt() / 255
 
 
-class Threat(ABC):
+class Threat(Described, ABC):
     """What may change in an image: a distance, and its bound.
+
+    A subclass gives `distance` and `bound`. `str()` of it names it in reports.
 
     Attributes:
         name: The kind of threat. In a comparison, a success also counts at its larger bounds.
-        smallest: The least distance that a change can have.
+        whole: Whether every distance is a whole number.
+
+    Example:
+        >>> @dataclass(frozen=True)
+        ... class L1(ea.Threat):
+        ...     bound: float = 10
+        ...
+        ...     def distance(self, originals, changed):
+        ...         return (changed / 255 - originals / 255).abs().sum((1, 2, 3))
+        >>> print(L1(2.5))
+        L1 2.5
     """
 
-    name: ClassVar[str]
-    smallest: ClassVar[float] = 1
+    whole: ClassVar[bool] = False
 
-    @property
-    @abstractmethod
-    def bound(self) -> float:
-        """The largest `distance` that a success may have."""
+    if TYPE_CHECKING:  # at run time a property would keep a subclass from making it a field
+
+        @property
+        def bound(self) -> float:
+            """The largest `distance` that a success may have."""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.bound:g}"
 
     @abstractmethod
     def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
         """(N,) sizes of the changes between two uint8 (N, C, H, W) tensors."""
 
     def tightened(self, distance: Tensor) -> Tensor:
-        return distance - 1
+        """(N,) the bounds to try next, after successes at these distances. 0 ends a search."""
+        return distance - 1 if self.whole else TIGHTENING * distance
 
-    def check_shape(self, shape: Shape) -> None:  # noqa: B027 (most threats fit any image)
+    def contains(
+        self, originals: Tensor, changed: Tensor, bounds: Tensor | float, mask: Tensor | None
+    ) -> Tensor:
+        """(N,) whether each change keeps to its bound, and to a bool (N, 1, H, W) mask."""
+        within = self.distance(originals, changed) <= bounds
+        return (
+            within if mask is None else within & ((changed == originals) | mask).flatten(1).all(1)
+        )
+
+    def project(self, originals: Tensor, changed: Tensor, bounds: Tensor) -> Tensor:
+        """uint8 images like `changed`, within (N,) bounds. Here each change is scaled down."""
+        change = changed.float() - originals
+        fitting, best = change.new_zeros(len(change), 1, 1, 1), originals
+        for halving in range(1, 11):
+            scale = fitting + 0.5**halving
+            tried = (change * scale).round_().add_(originals).byte()
+            fits = (self.distance(originals, tried) <= bounds).view_as(scale)
+            fitting, best = scale.where(fits, fitting), tried.where(fits, best)
+        return changed.where((self.distance(originals, changed) <= bounds).view_as(fitting), best)
+
+    def check_shape(self, shape: Shape) -> None:
         """Raise an `InputError` for a (channels, height, width) that the threat does not fit."""
 
 
@@ -85,7 +113,7 @@ class Threat(ABC):
 class PixelThreat(Threat):
     """So many `pixels` may take any colour."""
 
-    name = "pixel"
+    name, whole = "pixel", True
     pixels: int
 
     def __post_init__(self) -> None:
@@ -101,6 +129,12 @@ class PixelThreat(Threat):
     def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
         return changed_pixels(originals, changed)
 
+    def project(self, originals: Tensor, changed: Tensor, bounds: Tensor) -> Tensor:
+        """The largest changes stay."""
+        sizes = (changed.int() - originals).square_().sum(1).flatten(1)
+        ranks = sizes.argsort(dim=1, descending=True, stable=True).argsort(1)
+        return changed.where((ranks < bounds[:, None]).view_as(originals[:, :1]), originals)
+
     def check_shape(self, shape: Shape) -> None:
         _, height, width = shape
         if self.pixels > height * width:
@@ -111,7 +145,7 @@ class PixelThreat(Threat):
 class LinfThreat(Threat):
     """Every value may move by `eps`, on the [0, 1] scale. Distances are in whole 8-bit levels."""
 
-    name = "linf"
+    name, whole = "linf", True
     eps: Amount
 
     def __post_init__(self) -> None:
@@ -156,7 +190,7 @@ class L2Threat(Threat):
 class PatchThreat(Threat):
     """The change fits in a square of side `size`. The distance is the least such side."""
 
-    name = "patch"
+    name, whole = "patch", True
     size: int
 
     def __post_init__(self) -> None:
@@ -176,6 +210,15 @@ class PatchThreat(Threat):
             for line in (differs.any(2), differs.any(1))
         )
         return height.maximum(width)
+
+    def project(self, originals: Tensor, changed: Tensor, bounds: Tensor) -> Tensor:
+        """The change is cropped, from its first row and column on."""
+        differs = (originals != changed).any(1)
+        rows, columns = (
+            (line.cumsum(1) > 0).cumsum(1) <= bounds[:, None]
+            for line in (differs.any(2), differs.any(1))
+        )
+        return changed.where(rows[:, None, :, None] & columns[:, None, None], originals)
 
     def check_shape(self, shape: Shape) -> None:
         _, height, width = shape

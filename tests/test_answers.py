@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import evo_attack as ea
-from tests.toys import Linear, random_images
+from evo_attack.testing.toys import Linear, random_images
 
 IMAGES = random_images(16)
 

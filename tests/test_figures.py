@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import evo_attack as ea
+from evo_attack.testing.toys import SHAPE, Linear, random_images
 from tests.servers.fake import NAMES, FakeServer
-from tests.toys import SHAPE, Linear, random_images
 
 IMAGES = random_images(20)
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import evo_attack as ea
 from evo_attack.models.session import default_batch_size
-from tests.toys import Linear, random_images, same_results
+from evo_attack.testing.toys import Linear, random_images, same_results
 
 
 class Cramped(Linear):

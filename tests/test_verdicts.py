@@ -15,7 +15,7 @@ from evo_attack.criteria import Goal, WrongClass
 from evo_attack.oracle.answers import OutputKind
 from evo_attack.results.attack import Detail
 from evo_attack.results.comparison import CUT_OFF, worst_cases
-from tests.toys import SHAPE, Linear, random_images
+from evo_attack.testing.toys import SHAPE, Linear, random_images
 
 IMAGES = random_images(12) // 2 + 64
 ROBUST, INCONCLUSIVE = ea.Status.BUDGET_SPENT, ea.Status.INCONCLUSIVE

@@ -10,10 +10,11 @@ from deap import cma
 from torch import Tensor
 
 from evo_attack.blackbox.linf import shifted
+from evo_attack.blackbox.strategies import StockStrategies
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.evolve.deap_adapters import StockStrategies
 from evo_attack.evolve.operators import offspring_count
-from evo_attack.evolve.search import AttackSearch, Operators
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.strokes import HEIGHT, OWNER, Strokes
 
 AREA = 0.3
@@ -59,14 +60,19 @@ class GradientEstimation(AttackSearch):
         self.eps, self.queries = evaluator.threat.bound, 0
         self.originals = self.parent = evaluator.originals
         self.direction = torch.zeros_like(self.parent, dtype=torch.float32)
-        self.strokes = Strokes(self.searches, self.shape, self.generator)
-        values = AREA * self.parent[0].numel()
+        self.strokes = Strokes(
+            self.searches, self.shape, self.generator, mask=(mask := evaluator.mask)
+        )
+        values = AREA * self.parent[0].numel() * (1 if mask is None else float(mask.float().mean()))
         self.probe_length = max(
             PROBE_SHARE * 255 * self.eps, LEAST_PROBE_LEVELS * math.sqrt(values)
         )
 
     def operators(self) -> Operators:
         return {"mutate": partial(self.strokes.draw, area=AREA)}
+
+    def adapters(self) -> Operators:
+        return {"mutate": partial(self.strokes.draw_by_deap, area=AREA)}
 
     def generate(self) -> Tensor:
         strokes = self.toolbox.mutate(5 + offspring_count(self.queries // 2, most=27))
@@ -111,4 +117,4 @@ class CoarseCma(StockStrategies):
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         directions = F.interpolate(genes.view(-1, *self.coarse), images.shape[2:], mode="bilinear")
-        return onto_sphere(images, directions, self.eps)
+        return onto_sphere(images, self.evaluator.masked(directions), self.eps)

@@ -1,7 +1,6 @@
 """The L-infinity search with scores: every value sits at ±eps, and strokes redraw their signs."""
 
 import math
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +8,8 @@ from torch import Tensor
 from evo_attack.data.image_format import Shape
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import offspring_count
-from evo_attack.evolve.search import AttackSearch, Operators
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.strokes import HEIGHT, OWNER, Strokes
 
 WHOLE_STROKES = 4
@@ -29,19 +29,24 @@ class StrokeSearch(AttackSearch):
     first child is then the parent itself, whose fitness nobody has seen yet.
     """
 
-    per_search: ClassVar[tuple[str, ...]] = ("signs", "fitness", "strokes")
+    per_search: tuple[str, ...] = ("signs", "fitness", "strokes")
 
-    def __init__(self, evaluator: AttackEvaluator, canvas: Shape, centre_weight: float) -> None:
+    def __init__(
+        self, evaluator: AttackEvaluator, canvas: Shape, centre_weight: float, mask: Tensor | None
+    ) -> None:
         super().__init__(evaluator)
         self.signs = torch.zeros(
             self.searches, *canvas, dtype=torch.int8, device=self.generator.device
         )
         self.fitness = torch.full_like(evaluator.clean_fitness(), -torch.inf)
-        self.strokes = Strokes(self.searches, canvas, self.generator, centre_weight)
+        self.strokes = Strokes(self.searches, canvas, self.generator, centre_weight, mask)
         self.queries = 0
 
     def operators(self) -> Operators:
         return {"mutate": self.strokes.draw}
+
+    def adapters(self) -> Operators:
+        return {"mutate": self.strokes.draw_by_deap}
 
     def area(self) -> float:
         return FIRST_AREA / (1 + self.queries / AREA_HALF_LIFE)
@@ -88,7 +93,7 @@ class StrokeSearch(AttackSearch):
 
 class SignedNoise(StrokeSearch):
     def __init__(self, evaluator: AttackEvaluator) -> None:
-        super().__init__(evaluator, evaluator.oracle.shape, centre_weight=1.2)
+        super().__init__(evaluator, evaluator.oracle.shape, 1.2, evaluator.mask)
         self.levels = int(evaluator.threat.bound)
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from evo_attack.blackbox.linf import shifted
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import offspring_count, uniform
-from evo_attack.evolve.search import AttackSearch, Operators
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.strokes import FLIPS, HEIGHT, OWNER, SIZE, Strokes
 
 WHOLE_STROKES = 16
@@ -41,12 +42,13 @@ class ShrinkingRadius(AttackSearch):
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
         shape, self.levels = self.shape, evaluator.threat.bound
-        evaluator.measure = Goal.margin
+        evaluator.measure, evaluator.projects = Goal.margin, False
+        self.least = 1 if evaluator.shrink else self.levels
         self.queries = self.generations = 0
         self.signs = torch.zeros(
             self.searches, *shape, dtype=torch.int8, device=self.generator.device
         )
-        self.strokes = Strokes(self.searches, shape, self.generator)
+        self.strokes = Strokes(self.searches, shape, self.generator, mask=evaluator.mask)
         self.run = torch.zeros_like(evaluator.clean_fitness())
         self.radius = self.run + torch.inf
         # Values round up at different fractions of a level, so that any radius can be drawn.
@@ -54,6 +56,9 @@ class ShrinkingRadius(AttackSearch):
 
     def operators(self) -> Operators:
         return {"mutate": self.strokes.draw}
+
+    def adapters(self) -> Operators:
+        return {"mutate": self.strokes.draw_by_deap}
 
     def generate(self) -> Tensor:
         # Late strokes seldom succeed, so little is lost by trying several at once.
@@ -69,7 +74,7 @@ class ShrinkingRadius(AttackSearch):
         stride = FIRST_STRIDE / (1 + self.queries / STRIDE_HALF_LIFE) * GROWTH ** self.run[:, None]
         radius = (self.radius[:, None] / stride.exp_()).masked_fill_(lost, self._opening_radius())
         return torch.cat(
-            [strokes, radius.clamp_(min=self.levels)[:, None].expand(-1, offspring, 1)], 2
+            [strokes, radius.clamp_(min=self.least)[:, None].expand(-1, offspring, 1)], 2
         )
 
     def evaluate(self, genes: Tensor) -> Tensor:
@@ -96,6 +101,6 @@ class ShrinkingRadius(AttackSearch):
             self.signs[searches] = self.strokes.painted(self.signs[searches], stroke)
             self.radius[searches] = stroke[:, RADIUS]
         # At the bound a success has either been confirmed, or was undone and needs a new stroke.
-        self.run = (self.run + 1) * (fooled & (self.radius > self.levels))
+        self.run = (self.run + 1) * (fooled & (self.radius > self.least))
         self.queries += genes.shape[1]
         self.generations += 1

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from evo_attack.blackbox.linf import StrokeSearch
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.operators import normal, pick, uniform
-from evo_attack.evolve.search import Operators
-from evo_attack.proposals.places import Places
+from evo_attack.evolve.toolbox import Operators
+from evo_attack.proposals.places import Places, patch_weights
 from evo_attack.proposals.strokes import HEIGHT
 
 FIRST_AREA, AREA_HALF_LIFE = 0.4, 40
@@ -43,15 +44,22 @@ class MovingPatch(StrokeSearch):
     def __init__(self, evaluator: AttackEvaluator) -> None:
         self.size, self.clean = int(evaluator.threat.bound), evaluator.clean_fitness()
         canvas = (evaluator.oracle.shape[0], self.size, self.size)
-        super().__init__(evaluator, canvas, centre_weight=0)
+        super().__init__(evaluator, canvas, centre_weight=0, mask=None)
+        weights = None if (mask := evaluator.mask) is None else patch_weights(mask, self.size)
         self.places = Places(
-            self.searches, (self.height, self.width), self.generator, CENTRE_WEIGHT
+            self.searches, (self.height, self.width), self.generator, CENTRE_WEIGHT, weights
         )
         self.place = self.places.draw(1)[:, 0]
         self.blind, self.moves_owed, self.moving = evaluator.labels_only, 0.0, False
 
     def operators(self) -> Operators:
         return super().operators() | {"move": self.move}
+
+    def adapters(self) -> Operators:
+        def move(stock: StockOperator, places: Tensor, brood: int) -> Tensor:
+            return stock.mutate(places[:, None].expand(-1, brood, -1)).clamp(0, 1)
+
+        return super().adapters() | {"move": move}
 
     def area(self) -> float:
         return FIRST_AREA / (1 + (0 if self.blind else self.queries / AREA_HALF_LIFE))

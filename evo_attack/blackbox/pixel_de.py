@@ -8,7 +8,9 @@ from torch import Tensor
 from evo_attack.criteria import Goal
 from evo_attack.evolve import operators
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.evolve.search import AttackSearch, Operators
+from evo_attack.evolve.deap_adapters import StockOperator
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.painting import paint
 
 
@@ -32,13 +34,30 @@ class RandomPixels(AttackSearch):
         return torch.cat([places, colours.clamp(0, 255)], 3).flatten(2)
 
     def generate(self) -> Tensor:
-        return self.toolbox.initialise(operators.offspring_count(self.queries))
+        return self.within_mask(self.toolbox.initialise(operators.offspring_count(self.queries)))
+
+    def within_mask(self, genes: Tensor) -> Tensor:
+        """Pixels that the mask forbids move to random places that it allows."""
+        if (mask := self.evaluator.mask) is None:
+            return genes
+        allowed, pixels = mask.flatten(1), genes.reshape(len(genes), -1, 2 + self.channels).clone()
+        inside = allowed.gather(1, self._positions(pixels))
+        chances = operators.uniform(self.generator, *inside.shape)
+        drawn = operators.weighted_draw(allowed.float(), chances)
+        places = torch.stack([drawn // self.width, drawn % self.width], 2) + 0.5
+        pixels[:, :, :2] = pixels[:, :, :2].where(inside[:, :, None], places)
+        return pixels.view_as(genes)
+
+    def _positions(self, pixels: Tensor) -> Tensor:
+        row, column = (
+            pixels[:, :, :2].nan_to_num().clamp(min=0).minimum(self.sides - 1).long().unbind(2)
+        )
+        return row * self.width + column
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         genes = genes.view(len(genes), self.pixels, -1).nan_to_num()
-        row, column = genes[:, :, :2].clamp(min=0).minimum(self.sides - 1).long().unbind(2)
         colours = genes[:, :, 2:].round().clamp(0, 255).to(torch.uint8)
-        return paint(images, row * self.width + column, colours)
+        return paint(images, self._positions(genes), colours)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         self.queries += genes.shape[1]
@@ -56,17 +75,25 @@ class DifferentialEvolution(RandomPixels):
 
     def operators(self) -> Operators:
         mutate = partial(operators.mutate_differential, generator=self.generator)
-        return super().operators() | {"mutate": mutate, "select": operators.select_pairwise}
+        return super().operators() | {
+            "mutate": mutate,
+            "mate": operators.no_crossover,
+            "select": operators.select_pairwise,
+        }
+
+    def adapters(self) -> Operators:
+        return super().adapters() | {"select": StockOperator.select_survivors}
 
     def generate(self) -> Tensor:
         if self.queries == 0:
-            self.population = self.toolbox.initialise(self.size)
+            self.population = self.within_mask(self.toolbox.initialise(self.size))
             self.fitness = torch.full_like(self.population[:, :, 0], -torch.inf)
             return self.population
-        children = self.toolbox.mutate(self.population).unflatten(2, (self.pixels, -1))
+        children = self.toolbox.mate(self.toolbox.mutate(self.population), self.population)
+        children = children.unflatten(2, (self.pixels, -1))
         # Clipped coordinates would pile up on the border, so they wrap around instead.
         places, colours = children[..., :2] % self.sides, children[..., 2:].clamp(0, 255)
-        return torch.cat([places, colours], 3).flatten(2)
+        return self.within_mask(torch.cat([places, colours], 3).flatten(2))
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         super().update(genes, fitness)

@@ -24,7 +24,7 @@ class ShrinkingPixels(FewPixels):
     per_search = (*FewPixels.per_search, "needed")
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
-        evaluator.measure = Goal.margin
+        evaluator.measure, evaluator.projects = Goal.margin, False
         super().__init__(evaluator)
         self.needed = torch.zeros_like(self.parent, dtype=torch.bool)
 

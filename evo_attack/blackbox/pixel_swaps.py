@@ -1,14 +1,15 @@
 """The guided few-pixel search: an evolution strategy whose mutations learn from every answer."""
 
 import math
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.operators import normal, offspring_count, pick
-from evo_attack.evolve.search import AttackSearch, Operators
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.gain_map import GainMap
 from evo_attack.proposals.painting import corner_colours, paint, spread_colours
 
@@ -26,14 +27,16 @@ RESTART_PENALTY = 3.0
 class _Guided(AttackSearch):
     """A genome is k genes of a `GainMap`."""
 
-    per_search: ClassVar[tuple[str, ...]] = ("map", "clean", "largest_change")
+    per_search: tuple[str, ...] = ("map", "clean", "largest_change")
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
         self.pixels, self.positions = int(evaluator.threat.bound), self.height * self.width
         self.queries = 0
         self.corners = corner_colours(self.channels, self.generator.device)
-        self.map = GainMap(evaluator.originals, self.generator)
+        self.map = GainMap(evaluator.originals, self.generator, mask := evaluator.mask)
+        # The positions that every search has to choose from.
+        self.allowed = self.positions if mask is None else int(mask.flatten(1).sum(1).min())
         self.clean = evaluator.clean_fitness()
         self.largest_change = torch.zeros_like(self.clean)
 
@@ -76,12 +79,14 @@ class OnePixel(_Guided):
         super().__init__(evaluator)
         self.corner_genes, self.past_corners = len(self.corners) * self.positions, False
         self.tried = self.clean.new_zeros(self.searches, self.positions, dtype=torch.int32)
+        if (mask := evaluator.mask) is not None:
+            self.tried.masked_fill_(~mask.flatten(1), 256**self.channels)
 
     def generate(self) -> Tensor:
-        offspring = min(offspring_count(self.queries), self.positions)
+        offspring = min(offspring_count(self.queries), self.allowed)
         genes, self.untried = self.toolbox.draw(offspring)
         # Before this many queries, every search still has corners left.
-        self.past_corners = self.queries + offspring > self.corner_genes - self.positions
+        self.past_corners = self.queries + offspring > (len(self.corners) - 1) * self.allowed
         if self.past_corners:
             others, available = self._other_colours(offspring)
             done = ~self.untried.any(1, keepdim=True)
@@ -141,7 +146,29 @@ class FewPixels(_Guided):
         self.patience = PATIENCE * self.pixels * max(1, math.sqrt(self.positions) / 32)
 
     def operators(self) -> Operators:
-        return super().operators() | {"mutate": self.mutate}
+        return super().operators() | ({} if self.evaluator.labels_only else {"mutate": self.mutate})
+
+    def adapters(self) -> Operators:
+        return {"mutate": self._mutate_by_deap}
+
+    def _mutate_by_deap(
+        self, stock: StockOperator, parents: Tensor, brood: int, swaps: int
+    ) -> Tensor:
+        """It sees (row, column, colour) for each pixel. Colours go on to the nearest corner."""
+        position = (parents % self.positions)[..., None]
+        colours = self.corners[parents // self.positions]
+        pixels = torch.cat([position // self.width, position % self.width, colours], 2).flatten(1)
+        children = stock.mutate(pixels[:, None].expand(-1, brood, -1)).unflatten(
+            2, (self.pixels, -1)
+        )
+        row, column = (
+            children[..., 0].clamp(0, self.height - 1),
+            children[..., 1].clamp(0, self.width - 1),
+        )
+        bits = (children[..., 2:] > 127).long() << torch.arange(
+            self.channels, device=children.device
+        )
+        return bits.sum(3) * self.positions + row * self.width + column
 
     def generate(self) -> Tensor:
         if self.queries < FIRST_DRAWS:
@@ -149,10 +176,10 @@ class FewPixels(_Guided):
         if (
             self.evaluator.labels_only
         ):  # nothing to climb: every child is a fresh draw from the prior
-            offspring = min(offspring_count(self.queries), self.positions // self.pixels)
+            offspring = min(offspring_count(self.queries), max(1, self.allowed // self.pixels))
             return self.toolbox.draw(offspring * self.pixels)[0].view(-1, self.pixels, offspring).mT
         swaps = max(1, round(SWAPPED_SHARE * self.pixels / math.sqrt(1 + self.queries / 100)))
-        room = max(1, min(self.positions, 1024) // swaps)
+        room = max(1, min(self.allowed, 1024) // swaps)
         return self.toolbox.mutate(self.parent, min(offspring_count(self.queries), room), swaps)
 
     def mutate(self, parents: Tensor, brood: int, swaps: int) -> Tensor:

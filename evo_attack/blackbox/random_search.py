@@ -8,6 +8,7 @@ from evo_attack.blackbox.linf import shifted
 from evo_attack.blackbox.patch import stamp
 from evo_attack.evolve.operators import integers, normal, offspring_count, uniform
 from evo_attack.evolve.search import AttackSearch
+from evo_attack.proposals.places import patch_places
 from evo_attack.threats import L2Threat, LinfThreat
 
 
@@ -23,14 +24,18 @@ class RandomSearch(AttackSearch):
         )
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        generator, threat = self.generator, self.evaluator.threat
+        generator, evaluator, threat = self.generator, self.evaluator, self.evaluator.threat
         if isinstance(threat, L2Threat):
-            return onto_sphere(images, normal(generator, *images.shape), threat.bound)
+            return onto_sphere(
+                images, evaluator.masked(normal(generator, *images.shape)), threat.bound
+            )
         if isinstance(threat, LinfThreat):
             return shifted(images, (2 * integers(generator, 2, *images.shape) - 1) * threat.bound)
         side = int(threat.bound)
         signs = integers(generator, 2, len(images), self.channels, side, side)
-        return stamp(images, signs, uniform(generator, len(images), 2))
+        if (mask := evaluator.masks_of(evaluator.rendering)) is None:
+            return stamp(images, signs, uniform(generator, len(images), 2))
+        return stamp(images, signs, patch_places(mask, side, generator))
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         self.queries += genes.shape[1]

@@ -15,6 +15,7 @@ from evo_attack.results.formatting import (
     NOT_AVAILABLE,
     classes_covered,
     clean_accuracy,
+    conditions,
     query_rows,
     share,
     within,
@@ -33,6 +34,8 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         *,
         method: Method | None = None,
         target: options.Target = None,
+        criterion: options.CriterionText = None,
+        mask: options.MaskSpec = None,
         settings: options.AttackOptions = None,
         labels: options.Labels = None,
         limit: options.Limit = None,
@@ -54,6 +57,8 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
                 labels,
                 method,
                 target=target,
+                criterion=criterion,
+                mask=mask,
                 limit=limit,
                 first=first,
                 out=output.folder(method_type.name),
@@ -68,7 +73,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         if output.json:
             print(json.dumps(summary | added, indent=2))
         else:
-            print_result(f"{summary['threat']} against {loaded.name}", result)
+            print_result(f"{summary['threat']} against {loaded.name}{conditions(summary)}", result)
         return exit_code(summary, verdict)
 
     own_options: Any = Annotated[method_type | None, options.flattened(options.METHOD)]
@@ -92,7 +97,8 @@ def print_result(title: str, result: "Result") -> None:
         rows.append(
             ("Inconclusive, so not robust", share(summary["inconclusive"], summary["judged"]))
         )
-    rows.append(("Classes covered", classes_covered(summary)))
+    if summary["reads_classes"]:
+        rows.append(("Classes covered", classes_covered(summary)))
     if len(result) > summary["images"]:
         reached = share(summary["images_fooled"], summary["correct"])
         rows.insert(2, ("Images sent to at least one target", reached))
@@ -101,7 +107,7 @@ def print_result(title: str, result: "Result") -> None:
         rows.append(("Queries to the first success", f"median {median:,.0f}, mean {mean:,.0f}"))
         confidence = summary["mean_confidence"]
         shown = NOT_AVAILABLE if confidence is None else f"mean {confidence:.1%}"
-        rows.append(("Confidence in the wrong class", shown))
+        rows += [] if summary["criterion"] else [("Confidence in the wrong class", shown)]
         rows.append(("RMS distortion", f"mean {summary['mean_distortion']:.4f}"))
     if summary["errors"]:
         rows.append(("Errors", f"{summary['errors']:,}"))

@@ -14,7 +14,7 @@ from evo_attack.cli.gate import exit_code, judge, parse_gate, save_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError
 from evo_attack.methods.suites import Family, Threats
-from evo_attack.results.formatting import classes_covered, query_rows, share, within
+from evo_attack.results.formatting import classes_covered, conditions, query_rows, share, within
 from evo_attack.settings import AttackSettings, EngineSettings, read_toml
 from evo_attack.threats import Amount
 
@@ -44,6 +44,8 @@ def compare(
     threats: Annotated[_TypedThreats | None, options.flattened(options.METHOD)] = None,
     config: Annotated[Path | None, Parameter(group=options.METHOD)] = None,
     target: options.Target = None,
+    criterion: options.CriterionText = None,
+    mask: options.MaskSpec = None,
     settings: options.AttackOptions = None,
     labels: options.Labels = None,
     limit: options.Limit = None,
@@ -63,10 +65,14 @@ def compare(
         raise InputError("compare takes one or more models, and then the images.")
     *specs, images = models_and_images
     known = [field.name for kind in (Threats, AttackSettings) for field in fields(kind)]
-    chosen = read_toml(config, [*known, "target", "fail_under"]) if config else {}
+    chosen = (
+        read_toml(config, [*known, "target", "criterion", "mask", "fail_under"]) if config else {}
+    )
     chosen |= options.given(threats) | options.given(settings)
-    if target:
-        chosen["target"] = target
+    if config and isinstance(chosen.get("mask"), str) and (config.parent / chosen["mask"]).exists():
+        chosen["mask"] = config.parent / chosen["mask"]
+    typed = {"target": target, "criterion": criterion, "mask": mask}
+    chosen |= {name: value for name, value in typed.items() if value}
     suite = Threats(**{f.name: chosen.pop(f.name) for f in fields(Threats) if f.name in chosen})
     gate = parse_gate(_as_texts(chosen.pop("fail_under", [])), suite.threats)
     gate |= parse_gate(fail_under, suite.threats)
@@ -110,10 +116,9 @@ def print_comparison(comparison: "Comparison") -> None:
             )
             for case in cases
         ]
-        title = (
-            f"{model}: fooled, of {cases[0]['attacked']:,} images from "
-            f"{classes_covered(cases[0])}, {within(summary)}"
-        )
+        covered = f" from {classes_covered(cases[0])}" if summary["reads_classes"] else ""
+        title = f"{model}: fooled, of {cases[0]['attacked']:,} images{covered}, {within(summary)}"
+        title += conditions(summary)
         headings = ("Threat", "Gradients", "Queries", "Labels", "Inconclusive", "Robust to all")
         print_table(title, rows, headings)
     print_table("Cost", query_rows(summary))

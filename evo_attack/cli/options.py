@@ -110,6 +110,23 @@ Target = Annotated[
         "class. By default any wrong class.",
     ),
 ]
+CriterionText = Annotated[
+    str | None,
+    Parameter(
+        group=SEARCH,
+        help="What counts as fooled, in place of a wrong top class: `top5` for the true class "
+        "out of the top 5. For a multi-label model, `label` for any label crossing 0.5, or "
+        "such as `label:dog:0.3`.",
+    ),
+]
+MaskSpec = Annotated[
+    str | None,
+    Parameter(
+        group=SEARCH,
+        help="Where the images may change: a picture that is white there, or a box as "
+        "left,top,right,bottom in the pixels of the model's input.",
+    ),
+]
 FailUnder = Annotated[
     tuple[str, ...],
     Parameter(

@@ -25,7 +25,7 @@ MAX_PIXELS = 2**27
 T = TypeVar("T")
 
 
-def open_picture(path: Path) -> Image.Image:
+def open_picture(path: Path, opaque: bool = False) -> Image.Image:
     """The file's picture, in mode L or RGB."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -33,13 +33,13 @@ def open_picture(path: Path) -> Image.Image:
         with opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            return as_viewed(opened)
+            return as_viewed(opened, opaque)
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} ({error})") from error
 
 
-def as_viewed(picture: Image.Image) -> Image.Image:
-    """Upright, 8 bits deep, and on white where it is transparent."""
+def as_viewed(picture: Image.Image, opaque: bool = False) -> Image.Image:
+    """Upright, 8 bits deep, and on white where it is transparent, unless it must be `opaque`."""
     picture = ImageOps.exif_transpose(picture)
     if picture.mode == "F":
         raise InputError("floating-point pictures have no fixed scale; save it with 8 or 16 bits")
@@ -56,6 +56,10 @@ def as_viewed(picture: Image.Image) -> Image.Image:
             raise InputError(f"its colour profile is broken: {error}") from error
     mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
     if picture.has_transparency_data:
+        if opaque and np.asarray(picture.convert("RGBA"))[..., 3].min() < 255:
+            raise InputError(
+                "what its transparent parts mean is unclear; save it in black and white"
+            )
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return picture if picture.mode == mode else picture.convert(mode)

@@ -12,7 +12,7 @@ from evo_attack.data.classes import NONE, require_known
 from evo_attack.data.image_format import Shape, shape_text
 from evo_attack.errors import InputError
 from evo_attack.evolve.archive import Archive
-from evo_attack.evolve.evaluator import REPEATS, Evaluator
+from evo_attack.evolve.evaluator import REPEATS, Evaluator, require_images
 from evo_attack.oracle.counting import UNLIMITED, Oracle
 from evo_attack.settings import FoolingLimits
 
@@ -118,7 +118,10 @@ class ArchiveEvaluator(Evaluator):
 
     def _drawn(self, genomes: Any, render: Draw) -> Iterator[Tensor]:
         size = self.oracle.chunk_size
-        return (render(genomes[start : start + size]) for start in range(0, len(genomes), size))
+        for start in range(0, len(genomes), size):
+            images = render(some := genomes[start : start + size])
+            require_images(images, len(some), self.oracle.shape)
+            yield images
 
     def _fitness(self, outputs: Tensor) -> Tensor:
         oracle = self.oracle

@@ -3,16 +3,23 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from evo_attack.criteria import Goal, TargetClass
+from evo_attack.criteria import Criterion, Goal, OutOfTopK, WrongClass
 from evo_attack.data.classes import NONE
-from evo_attack.errors import QueriesExhausted
-from evo_attack.evolve.evaluator import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO_FOOL, Evaluator
+from evo_attack.errors import InputError, QueriesExhausted
+from evo_attack.evolve.evaluator import (
+    REPEATS,
+    REPEATS_TO_BE_RIGHT,
+    REPEATS_TO_FOOL,
+    Evaluator,
+    require_images,
+)
 from evo_attack.evolve.evidence import Evidence
-from evo_attack.oracle.answers import Answers, discrepancy, unit_of
+from evo_attack.oracle.answers import Answers, unit_of
 from evo_attack.oracle.counting import Oracle
 from evo_attack.threats import Threat
 
@@ -27,15 +34,22 @@ Measure = Callable[[Goal, Tensor], Tensor]
 class AttackEvaluator(Evaluator):
     """Evaluates candidates, confirms successes and retires searches.
 
+    A search reads `originals`, `goal`, `bound` and `mask`, which have a row for each search that is
+    still running, and `threat`. It may call `clean_fitness`, `evaluate` and `end_searches`.
+
     Attributes:
         active: The rows still searching, in the order in which the search holds them.
-        images: Per row, the original. `originals`, `goal` and `bound` have the active rows alone.
+        images: With `goals` and `masks`, for all the rows.
+        rendering: The rows of the candidates that `render` is drawing.
+        projects: Whether candidates are brought within a bound that has been tightened. A search
+            that follows `bound` by itself turns this off.
         fooled: Per row, whether `adversarial` holds a confirmed success.
         outputs: Per row, the model's numbers for that success, or else for the original.
         first_success: Per row, the queries up to its first success, confirmation included.
         evidence: What the answers have shown each search.
         exhausted: Per row, whether the search ran out of new candidates.
         unsteady: Per row, whether the model was wrong in most repeats of the original.
+        undefined: Per row, whether the criterion has no margin for the original.
         measure: What `evaluate` returns as fitness. A search may choose another.
         stale: Whether something learned about the model voids these searches.
     """
@@ -44,15 +58,19 @@ class AttackEvaluator(Evaluator):
         self,
         oracle: Oracle,
         generator: Generator,
-        threat: Threat,
-        shrink: bool,
         images: Tensor,
+        masks: Tensor | None,
         goals: Goal,
         clean_outputs: Tensor,
         active: Tensor,
+        *,
+        threat: Threat,
+        shrink: bool,
+        gradients: bool,
     ) -> None:
         super().__init__(oracle, generator)
         self.threat, self.shrink, self.images, self.goals = threat, shrink, images, goals
+        self.masks, self.gradients, self.projects = masks, gradients, True
         self.clean, self.unit = oracle.read(clean_outputs), unit_of(clean_outputs)
         self.outputs, self.adversarial = clean_outputs.clone(), images.clone()
         self.measure: Measure = Goal.fitness
@@ -62,31 +80,50 @@ class AttackEvaluator(Evaluator):
             (3, len(images)), dtype=torch.bool, device=oracle.device
         )
         margin = goals.margin(self.clean.scores)
-        resolution = JITTER * self.clean.scores.abs().amax(1)
+        resolution = JITTER * (
+            self.clean.scores.abs().amax(1) if oracle.reads_classes else margin.abs()
+        )
         if oracle.varies and len(active):
             with suppress(QueriesExhausted):
                 active = self._steady(active, resolution)
+        self.undefined = margin == -torch.inf
         self.evidence = Evidence(goals.signal(self.clean, margin), resolution)
         self.first_success = torch.full_like(margin, NONE, dtype=torch.int64)
         self._bounds = torch.full_like(margin, threat.bound, dtype=torch.float64)
         # The unconfirmed candidate, with its strength and the model's numbers for it.
         self._candidate, self._candidate_outputs = images.clone(), clean_outputs.clone()
         self._strength = torch.full_like(margin, -torch.inf)
-        self._unconfirmed, self._offspring = False, 0
-        self.active = active[self._can_go_on()[active]]
+        self._unconfirmed, self._tightened, self._offspring = False, False, 0
+        self._best = torch.full_like(margin, -torch.inf, dtype=torch.float32)
+        self._lift = torch.zeros_like(self._best)
+        self.active = self.rendering = active[self._can_go_on()[active]]
         # Rounded scores may show no second class, and then give a search nothing to climb.
-        lone = self.clean.shown.sum(1) == 1
+        lone = (self.clean.shown.sum(1) == 1) & oracle.reads_classes
         self.coarse = bool(lone[active].sum() > len(active) / 4)
         oracle.note_grades(self.clean)
         self.labels_only = not oracle.graded
 
     @property
     def originals(self) -> Tensor:
+        """uint8 (searches, C, H, W)."""
         return self.images[self.active]
 
     @property
     def goal(self) -> Goal:
         return self.goals[self.active]
+
+    @property
+    def bound(self) -> Tensor:
+        """(searches,) the threat's, or with `shrink` what the successes so far have left of it."""
+        return self._bounds[self.active]
+
+    @property
+    def mask(self) -> Tensor | None:
+        """bool (searches, 1, H, W), true where a pixel may change; None if all may."""
+        return self.masks_of(self.active)
+
+    def masks_of(self, rows: Tensor) -> Tensor | None:
+        return None if self.masks is None else self.masks[rows]
 
     @property
     def stale(self) -> bool:
@@ -97,6 +134,7 @@ class AttackEvaluator(Evaluator):
         return len(self.active) > 0 and not self.stale
 
     def clean_fitness(self) -> Tensor:
+        """(searches,) the fitness of the originals."""
         return self.measure(self.goals, self.clean.scores)[self.active].float()
 
     def evaluate(self, genes: Tensor, render: Render, wanted: Tensor | None = None) -> Tensor:
@@ -105,6 +143,12 @@ class AttackEvaluator(Evaluator):
         It is minus infinity for a child that was not `wanted`, did not fit the budget, or got no
         valid answer. A search that wants no child is over.
         """
+        if genes.ndim < 2 or len(genes) != len(self.active):
+            raise InputError(
+                f"generate must return (searches, offspring, ...) genes for the {len(self.active)} "
+                f"searches still running, not {tuple(genes.shape)}. List in per_search every "
+                "attribute that has a row per search."
+            )
         if wanted is None:
             wanted = torch.ones(genes.shape[:2], dtype=torch.bool, device=genes.device)
         else:
@@ -115,32 +159,63 @@ class AttackEvaluator(Evaluator):
         for start in range(0, len(granted), self.oracle.chunk_size):
             search, child = granted[start : start + self.oracle.chunk_size].unbind(1)
             rows = self.active[search]
-            candidates = render(self.images.index_select(0, rows), genes[search, child])
-            goal = self.goals[rows]
+            candidates, goal = self.candidates(rows, genes[search, child], render), self.goals[rows]
             answers = self.oracle.ask(candidates, rows, focus=goal.focus)
-            self.consider(candidates, rows, answers)
-            values = self.measure(goal, answers.scores).float()
-            fitness[search, child] = values.masked_fill(~answers.valid, -torch.inf)
+            fitness[search, child] = self.consider(candidates, rows, answers, goal)
         return fitness
 
-    def consider(self, candidates: Tensor, rows: Tensor, answers: Answers) -> None:
-        """Keep each row's best fooling candidate within the bound, the first of a tie."""
-        goal = self.goals[rows]
+    def candidates(self, rows: Tensor, genes: Tensor, render: Render) -> Tensor:
+        """One for each row, within its mask, and within any bound that has been tightened."""
+        self.rendering = rows
+        rendered = render(self.images.index_select(0, rows), genes)
+        require_images(rendered, len(rows), self.oracle.shape)
+        if self.masks is not None:
+            rendered = rendered.where(self.masks[rows], self.images[rows])
+        if self._tightened:
+            rendered = self.threat.project(self.images[rows], rendered, self._bounds[rows])
+        return rendered
+
+    def masked(self, change: Tensor) -> Tensor:
+        """For `render`: (N, C, H, W) changes, with 0 wherever the mask would undo them."""
+        return change if self.masks is None else change * self.masks[self.rendering]
+
+    def consider(self, candidates: Tensor, rows: Tensor, answers: Answers, goal: Goal) -> Tensor:
+        """Take in the answers to candidates, and return their fitness. `goal` is their rows'."""
         margin = goal.margin(answers.scores)
         fools = margin > 0
-        self.evidence.add_answers(rows, goal.signal(answers, margin), answers.valid)
+        self.note_answers(rows, answers, goal, margin)
         self.evidence.add_misses(margin.masked_fill(fools, -torch.inf), candidates, answers.outputs)
-        fooling = (fools & answers.valid).nonzero()[:, 0]
-        if len(fooling) == 0:
-            return
-        distance = self.threat.distance(self.images[rows[fooling]], candidates[fooling])
-        strength = -distance if self.shrink else answers.log_probabilities[fooling].amax(1)
-        within = distance <= self._bounds[rows[fooling]]
+        if len(fooling := (fools & answers.valid).nonzero()[:, 0]):
+            self._keep_best(candidates, rows, answers, margin, fooling)
+        fitness = self.measure(goal, answers.scores).float().masked_fill(~answers.valid, -torch.inf)
+        if self.shrink and self.projects:
+            fitness += self._lift[rows]
+            self._best.scatter_reduce_(0, rows, fitness, "amax")
+        return fitness
+
+    def note_answers(self, rows: Tensor, answers: Answers, goal: Goal, margin: Tensor) -> None:
+        """As evidence alone, for images that are no candidates."""
+        valid = answers.valid if goal.by_top_class else answers.valid & (margin > -torch.inf)
+        self.evidence.add_answers(rows, goal.signal(answers, margin), valid)
+        if isinstance(goal.criterion, OutOfTopK):
+            self.evidence.tied.index_add_(0, rows, (margin == 0) & valid)
+
+    def _keep_best(
+        self, candidates: Tensor, rows: Tensor, answers: Answers, margin: Tensor, fooling: Tensor
+    ) -> None:
+        """Each row's best fooling candidate within the threat, the first of a tie."""
+        owners = rows[fooling]
+        pair = self.images[owners], candidates[fooling]
+        within = self.threat.contains(*pair, self._bounds[owners], self.masks_of(owners))
+        if self.shrink:
+            strength = -self.threat.distance(*pair).double()
+        elif self.goals.by_top_class:
+            strength = answers.log_probabilities[fooling].amax(1)
+        else:
+            strength = margin[fooling]
         strength = strength.to(self._strength.dtype).where(within, -torch.inf)
-        best = self._strength.scatter_reduce(0, rows[fooling], strength, "amax")
-        winners = fooling[
-            (strength == best[rows[fooling]]) & (best > self._strength)[rows[fooling]]
-        ]
+        best = self._strength.scatter_reduce(0, owners, strength, "amax")
+        winners = fooling[(strength == best[owners]) & (best > self._strength)[owners]]
         first = torch.full_like(self.first_success, len(rows))
         first.scatter_reduce_(0, rows[winners], winners, "amin")
         winners = first[first < len(rows)]
@@ -166,21 +241,21 @@ class AttackEvaluator(Evaluator):
         """Confirm what is due. If any search leaves, return the places of those that stay."""
         rows = self.active
         if self._unconfirmed:
-            self._note_first_successes()
+            self.note_first_successes()
             self._confirm_successes(rows[self._due()[rows]])
             self._unconfirmed = bool(self._strength.amax() > -torch.inf)
         midway = self._offspring >= max(16, self.oracle.budget // 4)
         if midway and not (self._repeated or self.oracle.varies):
             # While there is still budget to start again, should the model prove to be random.
             self._repeat_a_miss()
-        won = self._bounds < self.threat.smallest if self.shrink else self.fooled
+        won = self._bounds <= 0 if self.shrink else self.fooled
         goes_on = (self._can_go_on() & ~(won | self.exhausted))[rows]
         if goes_on.all():
             return None
         self.active = rows[goes_on]
         return goes_on.nonzero()[:, 0]
 
-    def _note_first_successes(self) -> None:
+    def note_first_successes(self) -> None:
         """At the count that confirming them now would give. The search may go on before it does."""
         new = (self._strength > -torch.inf) & (self.first_success == NONE)
         confirming = REPEATS_TO_FOOL if self.oracle.varies else 1
@@ -206,10 +281,11 @@ class AttackEvaluator(Evaluator):
 
     def _steady(self, rows: Tensor, resolution: Tensor) -> Tensor:
         """The rows whose originals are right in most repeats. Their noise raises `resolution`."""
-        stays = Goal(TargetClass(), targets=self.goals.labels[rows])
-        judge = partial(self._margins, stays)
+        goal = self.goals[rows]
+        goal = Goal(WrongClass(), labels=goal.labels) if goal.targeted else goal
+        judge = partial(self._margins, goal, sign=-1)
         values = self._confirm(
-            self.images[rows], rows, judge, focus=stays.focus, needed=REPEATS_TO_BE_RIGHT
+            self.images[rows], rows, judge, focus=goal.focus, needed=REPEATS_TO_BE_RIGHT
         ).values
         self.unsteady[rows] = (values <= 0).sum(0) > REPEATS - REPEATS_TO_BE_RIGHT
         first = judge(self.outputs[rows])
@@ -219,9 +295,9 @@ class AttackEvaluator(Evaluator):
         resolution[rows] = resolution[rows].maximum(2 * spread.maximum(spread.median()))
         return rows[(values > 0).sum(0) >= REPEATS_TO_BE_RIGHT]
 
-    def _margins(self, goal: Goal, outputs: Tensor) -> Tensor:
+    def _margins(self, goal: Goal, outputs: Tensor, sign: int = 1) -> Tensor:
         answers = self.oracle.read(outputs)
-        return goal.margin(answers.scores).masked_fill(~answers.valid, -torch.inf)
+        return (sign * goal.margin(answers.scores)).masked_fill(~answers.valid, -torch.inf)
 
     def _confirm_successes(self, rows: Tensor) -> None:
         rows = rows[: self.oracle.left_in_run]
@@ -244,8 +320,15 @@ class AttackEvaluator(Evaluator):
         self.fooled[rows] = True
         self.outputs[rows], self.adversarial[rows] = outputs[held], candidates
         if self.shrink:
-            distance = self.threat.distance(self.images[rows], candidates)
-            self._bounds[rows] = self.threat.tightened(distance.double())
+            self._tighten(rows, self.threat.distance(self.images[rows], candidates))
+
+    def _tighten(self, rows: Tensor, distance: Tensor) -> None:
+        self._bounds[rows] = self.threat.tightened(distance.double())
+        if self.projects and len(rows):
+            # A parent's fitness was measured under the old bound, and no child could match it. So
+            # from here on the original counts as much as the best so far.
+            clean = self.measure(self.goals, self.clean.scores).float()
+            self._lift[rows], self._tightened = (self._best - clean)[rows], True
 
     def check_that_answers_repeat(self) -> None:
         """At the end: neither a success nor a failure means much if the model is random."""
@@ -280,10 +363,31 @@ class AttackEvaluator(Evaluator):
         self._compare(earlier, self._ask_again(images, rows, self.goals[rows].focus))
 
     def _compare(self, earlier: Tensor, outputs: Tensor) -> None:
-        differs = discrepancy(earlier, outputs, self.unit) > self.oracle.rounding
+        differs = self.oracle.discrepancy(earlier, outputs, self.unit) > self.oracle.rounding
         self.oracle.note_repeat(differs & self.oracle.read(outputs).valid)
 
     def _current_assumptions(self) -> tuple[bool, str | None]:
         # With several outputs and no confidence to reach, every reading gives the same verdicts.
-        matters = self.oracle.columns == 1 or self.goals.confidence is not None
-        return self.oracle.varies, self.oracle.output_kind if matters else None
+        oracle, criterion = self.oracle, self.goals.criterion
+        matters = criterion.reads_kind and (
+            oracle.columns == 1 or self.goals.confidence is not None or not oracle.reads_classes
+        )
+        return oracle.varies, oracle.output_kind if matters else None
+
+
+def goals_for(
+    oracle: Oracle, criterion: Criterion, clean: Answers, labels: Tensor, **known: Any
+) -> Goal:
+    """From the answers to the originals. It raises if the criterion cannot use those."""
+    if oracle.columns is None:  # nothing was answered, so there is nothing to judge
+        return Goal.of(WrongClass(), clean, labels=labels.clamp(min=0))
+    criterion.check_answers(clean)
+    labels = labels.clamp(min=0) if criterion.reads_classes else labels
+    return Goal.of(
+        criterion,
+        clean,
+        output_kind=oracle.output_kind,
+        shape=oracle.output_shape,
+        labels=labels,
+        **known,
+    )

@@ -1,16 +1,17 @@
-"""The adapter for stock DEAP strategies: one per image, their offspring pooled into one batch."""
+"""DEAP's own operators, which take lists of individuals, at steps that take tensors."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from deap.base import Fitness
-from torch import Tensor
+from torch import Generator, Tensor
 
-from evo_attack.errors import InputError
-from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.evolve.operators import integers
-from evo_attack.evolve.search import AttackSearch
+from evo_attack.errors import InputError, described
+from evo_attack.evolve.operators import integers, pick
 from evo_attack.randomness import exclusive_global_generators
 
 
@@ -26,40 +27,106 @@ class Individual(list):
         self.fitness = _Higher()
 
 
-class StockStrategies(AttackSearch):
-    """`toolbox.strategy(genes)` makes an object with DEAP's `generate` and `update`.
+def deap_operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark an operator as written in DEAP's style. Those of `deap.tools` need no mark.
 
-    Such strategies breed from the global generators, which are seeded for each generation.
+    Args:
+        function: A mutation, crossover or selection that works on individuals.
+
+    Returns:
+        The same operator, to register on a toolbox.
+
+    Example:
+        >>> @ea.deap_operator
+        ... def reverse(individual):
+        ...     individual.reverse()
+        ...     return (individual,)
     """
+    marked = partial(function)
+    vars(marked).update(takes_individuals=True, __name__=getattr(function, "__name__", "it"))
+    return marked
 
-    def __init__(self, evaluator: AttackEvaluator, genes: int) -> None:
-        super().__init__(evaluator)
-        self.genes = genes
-        self.strategies: list[Any] = []
 
-    def generate(self) -> Tensor:
-        with exclusive_global_generators(int(integers(self.generator, 2**31))):
-            # Made here, so that a user has had the chance to register another.
-            self.strategies = self.strategies or [
-                self.toolbox.strategy(self.genes) for _ in range(self.searches)
-            ]
-            self.offspring = [strategy.generate(Individual) for strategy in self.strategies]
-        if (
-            len({len(individuals) for individuals in self.offspring}) > 1
-            or len(self.offspring[0][0]) != self.genes
+def takes_individuals(function: Any) -> bool:
+    if getattr(function, "takes_individuals", False):
+        return True
+    if isinstance(function, partial):
+        return takes_individuals(function.func)
+    return str(getattr(function, "__module__", "")).startswith("deap.tools")
+
+
+class StockOperator:
+    """Calls one on the last axis of a tensor. Whole-number genes are rounded afterwards."""
+
+    def __init__(self, step: str, operator: Callable[..., Any], generator: Generator) -> None:
+        self._step, self._operator, self._generator = step, operator, generator
+
+    def mutate(self, genes: Tensor) -> Tensor:
+        with self._calling(genes):
+            self._require_within_bounds(genes)
+            return _like(genes, [self._operator(one)[0] for one in _individuals(genes)])
+
+    def mate(self, first: Tensor, second: Tensor) -> Tensor:
+        """The first child of each pair."""
+        with self._calling(first):
+            self._require_within_bounds(first)
+            pairs = zip(_individuals(first), _individuals(second), strict=True)
+            return _like(first, [self._operator(*pair)[0] for pair in pairs])
+
+    def select(self, fitness: Tensor, count: int) -> Tensor:
+        """(..., count) places on the last axis, with repeats if the operator chooses fewer."""
+        # Selection in proportion to fitness needs it positive.
+        least = fitness.nan_to_num(torch.inf, torch.inf, torch.inf).amin(-1, keepdim=True)
+        positive, chosen = (fitness - least + 1e-6).nan_to_num(0, 0, 0), []
+        with self._calling(fitness):
+            for values in positive.reshape(-1, fitness.shape[-1]).tolist():
+                members = [Individual([place]) for place in range(len(values))]
+                for member, value in zip(members, values, strict=True):
+                    member.fitness.values = (value,)
+                places = [member[0] for member in self._operator(members, count) or members]
+                chosen.append([places[turn % len(places)] for turn in range(count)])
+        return torch.tensor(chosen, device=fitness.device).view(*fitness.shape[:-1], count)
+
+    def select_survivors(
+        self, parents: Tensor, parent_fitness: Tensor, children: Tensor, child_fitness: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As many as there are parents, from the parents and the children together."""
+        fitness = torch.cat([parent_fitness, child_fitness], 1)
+        chosen = self.select(fitness, parents.shape[1])
+        return pick(torch.cat([parents, children], 1), chosen), pick(fitness, chosen)
+
+    def _require_within_bounds(self, genes: Tensor) -> None:
+        """Bounds meant for another scale would crush every gene, and so cripple the search."""
+        settings, values = getattr(self._operator, "keywords", {}), genes.cpu().numpy()
+        if np.any(values < settings.get("low", -np.inf)) or np.any(
+            values > settings.get("up", np.inf)
         ):
+            raise ValueError("some genes lie outside its low and up")
+
+    @contextmanager
+    def _calling(self, values: Tensor) -> Iterator[None]:
+        try:
+            with exclusive_global_generators(int(integers(self._generator, 2**31))):
+                yield
+        except (TypeError, ValueError, IndexError, ArithmeticError, RuntimeError) as error:
             raise InputError(
-                f"Strategies must breed equally many individuals of {self.genes} genes."
-            )
-        return torch.from_numpy(np.array(self.offspring, np.float32)).to(self.generator.device)
+                f"The DEAP operator registered as {self._step} failed ({described(error)}). It was "
+                f"given {values.shape[-1]} values at a time, from {float(values.min()):g} to "
+                f"{float(values.max()):g}. Check that it suits this step, and its settings."
+            ) from error
 
-    def update(self, genes: Tensor, fitness: Tensor) -> None:
-        for strategy, individuals, values in zip(
-            self.strategies, self.offspring, fitness.tolist(), strict=True
-        ):
-            for individual, value in zip(individuals, values, strict=True):
-                individual.fitness.values = (value,)
-            strategy.update(individuals)
 
-    def retire(self, staying: Tensor) -> None:
-        self.strategies = [self.strategies[place] for place in staying.tolist()]
+def _individuals(genes: Tensor) -> list[Individual]:
+    return list(map(Individual, genes.reshape(-1, genes.shape[-1]).tolist()))
+
+
+def _like(genes: Tensor, individuals: list[Individual]) -> Tensor:
+    values = torch.tensor(individuals, dtype=torch.float64, device="cpu").view(genes.shape)
+    if not genes.is_floating_point():
+        least, most = (
+            (0, 1)
+            if genes.dtype == torch.bool
+            else (torch.iinfo(genes.dtype).min, torch.iinfo(genes.dtype).max)
+        )
+        values = values.round().clamp(least, most)
+    return values.to(genes.dtype).to(genes.device)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
+from evo_attack.data.image_format import Shape
+from evo_attack.errors import InputError
 from evo_attack.oracle.counting import Oracle
 
 REPEATS = 20
@@ -129,3 +131,13 @@ class Evaluator(ABC):
             for part in ([slice(1), slice(1, None)] if apart else [slice(None)])
         ]
         return torch.cat(outputs) if apart else outputs[0]
+
+
+def require_images(rendered: Any, count: int, shape: Shape) -> None:
+    if not isinstance(rendered, Tensor):
+        found = type(rendered).__name__
+    elif rendered.dtype != torch.uint8 or rendered.shape != (count, *shape):
+        found = f"{rendered.dtype} {tuple(rendered.shape)}"
+    else:
+        return
+    raise InputError(f"render must return a torch.uint8 tensor of {(count, *shape)}, not {found}.")

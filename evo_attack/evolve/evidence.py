@@ -20,6 +20,7 @@ class Evidence:
         saw_gradient: Whether some gradient was not zero.
         saw_invalid: Whether some answer was NaN or infinite.
         fooled_once: Whether a candidate within the bound fooled the model, confirmed or not.
+        tied: Whether some answer could not tell if its candidate fooled the model.
         cut_short: Whether the method gave up before its end.
     """
 
@@ -34,6 +35,7 @@ class Evidence:
         self.headway, self.saw_gradient, self.saw_invalid, self.fooled_once, self.cut_short = (
             torch.zeros((5, len(clean)), dtype=torch.bool, device=clean.device)
         )
+        self.tied = torch.zeros_like(self.headway)
         self._answers: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
         self._nearest: list[tuple[Tensor, Tensor, Tensor]] = []
 

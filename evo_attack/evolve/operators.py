@@ -4,6 +4,7 @@ Each operator is a plain function that takes its random generator and leaves its
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -100,3 +101,8 @@ def mutate_polynomial(levels: Tensor, generator: Generator, rate: float, index: 
     moved = kept.mul_(-255).add_(255).copysign_(draws).add_(children.view(-1).gather(0, places))
     children.view(-1).scatter_(0, places, moved.round_().clamp_(0, 255).to(torch.uint8))
     return children
+
+
+def no_crossover(first: Any, second: Any) -> Any:
+    """Holds the place of `mate` in searches that have none by default."""
+    return first

@@ -10,16 +10,17 @@ from deap.tools import Logbook
 from torch import Tensor
 
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.evaluator import Evaluator
+from evo_attack.evolve.toolbox import Customise, Operators, SearchToolbox
 
 E = TypeVar("E", bound=Evaluator)
-Operators = dict[str, Callable[..., Any]]
 
 
 class PerSearch:
     """State whose `per_search` attributes have one row for each search that is still running."""
 
-    per_search: ClassVar[tuple[str, ...]] = ()
+    per_search: tuple[str, ...] = ()
 
     def retire(self, staying: Tensor) -> None:
         for name in self.per_search:
@@ -31,13 +32,36 @@ class PerSearch:
 
 
 class Search(PerSearch, ABC, Generic[E]):
-    """One search per active image. Operators are called through `toolbox`, to be swappable.
+    """What to try next, for all the images of a work unit at once.
+
+    A subclass gives `generate`, `render` and `update`. It draws only from `generator`, so that a
+    seed fixes it and a run can be resumed. The evaluator keeps the budget and the mask, confirms
+    successes, and retires the searches that have finished.
+
+    Args:
+        evaluator: The one that `Method.make_search` was given.
 
     Attributes:
+        per_search: The attributes that have one row per search. Retired searches' rows are dropped.
+        searches: How many are still running.
+        shape: Of an image: (channels, height, width).
         learns: Whether the answers steer it at all.
         learns_from_labels: Whether it is made for answers that seldom change.
         has_an_end: Whether it has a set number of steps, which the budget must allow.
         is_exhaustive: Whether it ends only when it has tried every candidate.
+
+    Example:
+        >>> class Brightness(ea.Search):
+        ...     def generate(self):
+        ...         levels = int(self.evaluator.threat.bound)
+        ...         genes = torch.empty(self.searches, 4, 1, 1, 1, device=self.generator.device)
+        ...         return genes.random_(levels + 1, generator=self.generator)
+        ...
+        ...     def render(self, images, genes):
+        ...         return (images + genes).clamp(0, 255).byte()
+        ...
+        ...     def update(self, genes, fitness):
+        ...         pass
     """
 
     learns: ClassVar[bool] = True
@@ -54,12 +78,17 @@ class Search(PerSearch, ABC, Generic[E]):
         """The steps of its own that it calls through `toolbox`, by name."""
         return {}
 
-    def make_toolbox(self) -> Toolbox:
+    def adapters(self) -> Operators:
+        """For each step that DEAP's own operators can serve: the step, given one of them first."""
+        return {"mutate": StockOperator.mutate, "mate": StockOperator.mate}
+
+    def make_toolbox(self, customise: Customise | None) -> Toolbox:
         """The caller owns it. The search refers to it weakly, so dropping it frees both."""
-        toolbox = Toolbox()
         steps = {name: getattr(self, name) for name in ("generate", "evaluate", "update", "render")}
-        for name, operator in (steps | self.operators()).items():
-            toolbox.register(name, operator)
+        toolbox = SearchToolbox(type(self).__name__, steps | self.operators())
+        if customise:
+            customise(toolbox)
+            toolbox.adapt(self.adapters(), self.generator)
         self.toolbox = weakref.proxy(toolbox)
         return toolbox
 
@@ -73,9 +102,14 @@ class Search(PerSearch, ABC, Generic[E]):
 
     @abstractmethod
     def render(self, *arguments: Any, **named: Any) -> Tensor:
-        """One uint8 candidate per genome. `images` is a copy of the originals, free to change."""
+        """uint8 (N, C, H, W), one image for each of N genomes.
+
+        An attack calls it as `render(images, genes)`, where `images` holds a copy of each genome's
+        original, free to change. Fooling calls it as `render(genes)`.
+        """
 
     def evaluate(self, genes: Any) -> Tensor:
+        """The (searches, offspring) fitness, at one query for each genome."""
         return self.evaluator.evaluate(genes, self.toolbox.render)
 
     @abstractmethod

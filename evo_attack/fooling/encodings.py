@@ -1,11 +1,12 @@
 """The ways to encode a fooling image. Only their operators import torch."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from evo_attack.data.image_format import Shape
 from evo_attack.errors import InputError, require_choice, require_integer
+from evo_attack.settings import Described
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -16,17 +17,31 @@ Parents = Literal["unfinished", "uniform"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoding(ABC):
-    """What all encodings share.
+class Encoding(Described, ABC):
+    """How a fooling image is encoded. A subclass gives `initialise`, `mutate` and `render`.
+
+    Its genomes are a tensor with one row each, on the generator's device.
 
     Attributes:
         children: Children per generation. By default one per unfinished class, at most 400, and
             at least 4 for direct images or 64 for CPPNs.
         parents: `unfinished` breeds from each class that is still short of the confidence, in
             turn; `uniform` draws from all classes, as the paper does.
+
+    Example:
+        >>> class Colour(ea.Encoding):
+        ...     def initialise(self, count, shape, generator):
+        ...         return torch.rand(count, shape[0], generator=generator, device=generator.device)
+        ...
+        ...     def mutate(self, parents, generation, generator):
+        ...         return torch.normal(parents, 0.1, generator=generator).clamp(0, 1)
+        ...
+        ...     def render(self, genomes, shape):
+        ...         return (255 * genomes).byte()[:, :, None, None].expand(-1, *shape)
+        >>> ea.fool("demo:cifar10", encoding=Colour(), budget=100).genomes.shape
+        torch.Size([10, 3])
     """
 
-    name: ClassVar[str]
     fewest_children: ClassVar[int] = 4
 
     children: int | None = None
@@ -49,19 +64,25 @@ class Encoding(ABC):
     def render(self, genomes: Any, shape: Shape) -> "Tensor":
         """uint8 (genomes, C, H, W) images."""
 
-    def describe(self) -> dict[str, Any]:
-        return {"name": self.name, **asdict(self)}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Direct(Encoding):
     """Every value of the image is a gene. The result looks like noise.
+
+    It also has the `children` and `parents` of every `Encoding`.
 
     Attributes:
         rate: For direct images, the share of the values that a mutation changes at first.
         halve_every: The generations after which that rate halves.
         least_rate: Where the halving stops.
         step_index: Polynomial mutation's index (eta), above -1. Larger takes smaller steps.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> ea.Direct(rate=0.2, halve_every=10).rate_at(10)
+        0.1
     """
 
     name: ClassVar[str] = "direct"
@@ -112,8 +133,17 @@ class Direct(Encoding):
 class CPPN(Encoding):
     """A small network draws the image. The result is a regular pattern, at any size.
 
+    It also has the `children` and `parents` of every `Encoding`.
+
     Attributes:
         max_hidden: For CPPNs, the most hidden nodes that a genome may grow.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> ea.CPPN.paper().children
+        200
     """
 
     name: ClassVar[str] = "cppn"

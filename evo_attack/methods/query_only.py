@@ -23,10 +23,18 @@ class Pixel(PixelMethod):
     """Change one pixel, or a few, to any colour.
 
     Attributes:
+        pixels: How many pixels may change.
         search: `guided` learns where to look from every answer, `de` is the one-pixel paper's
             differential evolution, and `random` is blind.
         population: The size of the population, for `de` alone.
         shrink: After a success, spend the rest of the budget on fooling with fewer pixels.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.Pixel(3).threat)
+        3 pixels
     """
 
     name: ClassVar[str] = "pixel"
@@ -39,8 +47,6 @@ class Pixel(PixelMethod):
         super().__post_init__()
         require_choice("search", self.search, get_args(PixelSearch))
         require_integer("population", self.population, least=4)
-        if self.shrink and self.search != "guided":
-            raise InputError("shrink needs the guided search.")
 
     def make_search(self, evaluator: AttackEvaluator) -> Search:
         from evo_attack.blackbox import pixel_de, pixel_shrinking, pixel_swaps
@@ -66,8 +72,17 @@ class Linf(LinfMethod):
     """Add small noise: every value may move by up to eps.
 
     Attributes:
+        eps: How far each value may move, on the [0, 1] scale, such as 8/255. It is rounded down
+            to whole levels.
         search: `guided` climbs the scores, or shrinks a larger noise if the model gives only
             labels; `random` is blind.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.Linf("4/255").threat)
+        L-infinity 4/255
     """
 
     name: ClassVar[str] = "linf"
@@ -97,8 +112,16 @@ class L2(L2Method):
     """Add a change whose Euclidean length is at most eps.
 
     Attributes:
+        eps: The greatest Euclidean length of the change, on the [0, 1] scale.
         search: `guided` follows slopes that it estimates, `cma` is DEAP's CMA-ES on a coarse
             grid, and `random` is blind.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.L2(0.5).threat)
+        L2 0.5
     """
 
     name: ClassVar[str] = "l2"
@@ -131,6 +154,13 @@ class Patch(Method):
     Attributes:
         size: The square's side, in pixels.
         search: `guided` learns where to put the square and what to paint; `random` is blind.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.Patch(5).threat)
+        a 5x5 patch
     """
 
     name: ClassVar[str] = "patch"

@@ -1,7 +1,7 @@
 """Which methods a comparison runs."""
 
-from dataclasses import dataclass, fields
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Literal, NamedTuple, get_args
 
 from evo_attack.errors import InputError, require_choice
 from evo_attack.methods.base import Method
@@ -27,11 +27,15 @@ class Entry(NamedTuple):
     @property
     def title(self) -> str:
         """Its name, with the settings that neither the threat nor a default gives."""
+        usual: dict[str, Any] = (
+            {f.name: f.default for f in fields(self.method)} if is_dataclass(self.method) else {}
+        )
         own = [
-            f"{field.name}={getattr(self.method, field.name)}"
-            for field in fields(self.method)  # type: ignore[arg-type]
-            if field.name not in ("eps", "pixels", "size", "search")
-            and getattr(self.method, field.name) != field.default
+            f"{name}={value}"
+            for name, value in self.method.describe().items()
+            if name in usual
+            and name not in ("eps", "pixels", "size", "search", "threat")
+            and value != usual[name]
         ]
         return ", ".join([self.name, *own])
 
@@ -43,7 +47,11 @@ class Entry(NamedTuple):
 
     @property
     def _search(self) -> str:
-        return getattr(self.method, "search", "guided")
+        return (
+            getattr(self.method, "search", "guided")
+            if getattr(self.method, "built_in", False)
+            else "guided"
+        )
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,13 @@ class Threats:
         pixels: The numbers of pixels.
         linf: The L-infinity bounds, such as 8/255.
         l2: The L2 bounds.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> ea.Threats("linf", linf="4/255").linf
+        ('4/255',)
     """
 
     threats: tuple[Family, ...] = ("pixel", "linf", "l2")

@@ -5,13 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from evo_attack.errors import require_integer
+from evo_attack.errors import parse_amount, require_integer
 from evo_attack.methods.base import L2Method, LinfMethod, Method, PixelMethod
-from evo_attack.threats import (
-    Amount,
-    UniversalPatchThreat,
-    parse_amount,
-)
+from evo_attack.threats import Amount, UniversalPatchThreat
 
 if TYPE_CHECKING:
     from evo_attack.evolve.attack_evaluator import AttackEvaluator
@@ -20,7 +16,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FGSM(LinfMethod):
-    """Move every value by eps in one step (Goodfellow et al.)."""
+    """Move every value by eps in one step (Goodfellow et al.).
+
+    Attributes:
+        eps: How far each value may move, on the [0, 1] scale, such as 8/255. It is rounded down
+            to whole levels.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.FGSM(0.25).threat)
+        L-infinity 63/255
+    """
 
     name: ClassVar[str] = "fgsm"
     needs_gradients: ClassVar[bool] = True
@@ -36,9 +44,18 @@ class PGD(LinfMethod):
     """Many small steps within eps, from a random start (Madry et al.).
 
     Attributes:
+        eps: How far each value may move, on the [0, 1] scale, such as 8/255. It is rounded down
+            to whole levels.
         steps: The steps from each start.
         restarts: How many starts an image gets, unless it is fooled sooner.
         step_size: On the [0, 1] scale. By default 5 eps / steps.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.PGD(8 / 255, steps=10).threat)
+        L-infinity 8/255
     """
 
     name: ClassVar[str] = "pgd"
@@ -63,7 +80,18 @@ class PGD(LinfMethod):
 
 @dataclass(frozen=True)
 class SparsePGD(PixelMethod):
-    """Change a few pixels, for as many steps as the budget allows."""
+    """Change a few pixels, for as many steps as the budget allows.
+
+    Attributes:
+        pixels: How many pixels may change.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.SparsePGD(1).threat)
+        1 pixel
+    """
 
     name: ClassVar[str] = "sparse-pgd"
     needs_gradients: ClassVar[bool] = True
@@ -76,7 +104,18 @@ class SparsePGD(PixelMethod):
 
 @dataclass(frozen=True)
 class LBFGS(L2Method):
-    """The smallest change that fools, by L-BFGS-B (Szegedy et al.)."""
+    """The smallest change that fools, by L-BFGS-B (Szegedy et al.).
+
+    Attributes:
+        eps: The greatest Euclidean length of the change, on the [0, 1] scale. By default any.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.LBFGS().threat)
+        least L2
+    """
 
     name: ClassVar[str] = "lbfgs"
     needs_gradients: ClassVar[bool] = True
@@ -97,6 +136,13 @@ class UniversalPatch(Method):
         area: The share of an image that the patch covers.
         steps: The training steps.
         images_per_step: How many images each step pastes the patch on.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.UniversalPatch(0.05).threat)
+        a universal patch on 5% of the image
     """
 
     name: ClassVar[str] = "universal-patch"

@@ -68,6 +68,17 @@ def load_model(
         outputs: "logits" or "probabilities", where the numbers alone would mislead.
         output_key: The key or position of the scores, where the model returns several things.
         server: For a URL, the fields of `evo_attack.settings.ServerSettings`.
+
+    Returns:
+        A `Model`. Calling it on pixels gives scores.
+
+    Raises:
+        InputError: If the model cannot be loaded, or an option does not fit it.
+        ModelError: If its server cannot be reached.
+
+    Example:
+        >>> ea.load_model("demo:cifar10").shape
+        (3, 32, 32)
     """
     given = {
         "shape": shape, "layout": layout, "input_range": input_range, "mean": mean, "std": std,

@@ -1,6 +1,6 @@
 """Finding the table of scores in whatever a model returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ _USUAL_KEYS = ("logits", "scores", "probabilities", "probs", "log_probs")
 
 def score_table(returned: Any, count: int, model: Description) -> Tensor:
     """(count, columns) scores in the model's own dtype. Bare labels become one-hot rows."""
-    scores = _as_tensor(_chosen(returned, count, model.output_key))
+    scores = _as_tensor(_chosen(returned, count, model.output_key, _is_table))
     if scores is None:
         raise BadOutput(f"The model returned {type(returned).__name__}, not a table of scores.")
     shape = tuple(scores.shape)
@@ -29,7 +29,8 @@ def score_table(returned: Any, count: int, model: Description) -> Tensor:
     if not _is_table(scores, count):
         raise BadOutput(
             f"The model returned shape {shape} for {count} image(s); "
-            "a classifier returns one row of scores per image."
+            "a classifier returns one row of scores per image. Other outputs need a criterion of "
+            "your own (criterion=)."
         )
     scores = scores.reshape(count, -1)
     named = len(model.class_names)
@@ -40,7 +41,18 @@ def score_table(returned: Any, count: int, model: Description) -> Tensor:
     return scores
 
 
-def _chosen(returned: Any, count: int, key: str | None) -> Any:
+def any_tensor(returned: Any, count: int, model: Description) -> Tensor:
+    """(count, ...) outputs, for a criterion that reads them itself."""
+    outputs = _as_tensor(_chosen(returned, count, model.output_key, _has_a_row_each))
+    if outputs is not None and count == 1 and outputs.shape[:1] != (1,):
+        outputs = outputs[None]
+    if outputs is None or not _has_a_row_each(outputs, count):
+        found = type(returned).__name__ if outputs is None else f"shape {tuple(outputs.shape)}"
+        raise BadOutput(f"The model returned {found} for {count} image(s), not a tensor for each.")
+    return outputs
+
+
+def _chosen(returned: Any, count: int, key: str | None, fits: Callable[[Tensor, int], bool]) -> Any:
     if isinstance(returned, Tensor):
         return returned
     if hasattr(returned, "_asdict"):
@@ -57,7 +69,7 @@ def _chosen(returned: Any, count: int, key: str | None) -> Any:
     tables = {
         name: tensor
         for name, part in parts.items()
-        if (tensor := _as_tensor(part)) is not None and _is_table(tensor, count)
+        if (tensor := _as_tensor(part)) is not None and fits(tensor, count)
     }
     if key is None:
         usual = [name for name in _USUAL_KEYS if name in tables]
@@ -82,7 +94,11 @@ def _as_tensor(value: Any) -> Tensor | None:
 
 def _is_table(scores: Tensor, count: int) -> bool:
     wide_axes = sum(size > 1 for size in scores.shape[1:])
-    return scores.shape[:1] == (count,) and wide_axes <= 1 and scores.numel() > 0
+    return _has_a_row_each(scores, count) and wide_axes <= 1
+
+
+def _has_a_row_each(outputs: Tensor, count: int) -> bool:
+    return outputs.shape[:1] == (count,) and outputs.numel() > 0
 
 
 def _one_hot(labels: Tensor, classes: int) -> Tensor:

@@ -14,8 +14,10 @@ from evo_attack.models.backend import Backend, Resend
 from evo_attack.models.borrowing import ModuleGuard
 from evo_attack.models.description import Description
 from evo_attack.models.layouts import arranged
-from evo_attack.models.outputs import score_table
+from evo_attack.models.outputs import any_tensor, score_table
 from evo_attack.settings import EngineSettings
+
+GPU_REFUSED = "GPU refused"
 
 
 class Session:
@@ -52,11 +54,16 @@ class Session:
         self._std = torch.tensor(model.std, device=device).view(-1, 1, 1)
 
     def scores(
-        self, images: Tensor, batch_size: int | None = None, resend: Resend | None = None
+        self,
+        images: Tensor,
+        batch_size: int | None = None,
+        resend: Resend | None = None,
+        of_classes: bool = True,
     ) -> Tensor:
         """(N, columns) outputs, float32 or wider, for uint8 or [0, 1] float NCHW images.
 
-        A `Backend` cuts them into batches itself, and reports what it sends again.
+        A `Backend` cuts them into batches itself, and reports what it sends again. Outputs
+        that are not `of_classes` keep their shape.
         """
         inputs = self._prepared(images)
         try:
@@ -69,13 +76,14 @@ class Session:
                 f"({described(error)}). If it takes another size or fewer images at once, set "
                 "shape (--shape) or batch_size (--batch-size)."
             ) from error
+        read = score_table if of_classes else any_tensor
         try:
-            tables = [score_table(returned, count, self.model) for count, returned in parts]
+            tables = [read(returned, count, self.model) for count, returned in parts]
         except EvoAttackError as error:
             if isinstance(self.model.network, Backend):
                 error.args = (self.model.network.scrubbed(str(error)),)
             raise
-        if len({table.shape[1] for table in tables}) > 1:
+        if len({table.shape[1:] for table in tables}) > 1:
             raise ModelError("The model's replies differ in their number of scores.")
         scores = tables[0] if len(tables) == 1 else torch.cat(tables)
         for dtype in (self._dtype, scores.dtype):
@@ -123,7 +131,7 @@ class Session:
         ):
             self.network_device = torch.device("cpu")
             self._guard.move(self.network_device)
-            return "GPU refused"
+            return GPU_REFUSED
         return None
 
     def _first_call(self, inputs: Tensor) -> Any:

@@ -1,12 +1,12 @@
 """What a model's numbers mean: logits, probabilities or log-probabilities, sound or not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from evo_attack.data.classes import NONE
-from evo_attack.settings import Access, Outputs
+from evo_attack.settings import Access, Outputs, classes_shown
 
 _LEAST_PROBABILITY = torch.finfo(torch.float32).tiny
 ABSENT = float(torch.tensor(_LEAST_PROBABILITY).log())
@@ -22,15 +22,19 @@ class Answers:
         normalised: Whether that constant is zero. Probabilities are never renormalised.
         valid: (N,) false where the model gave NaN or infinity; those rows' scores are zero.
         outputs: The model's own numbers, with nothing hidden.
+        of_classes: If false, `scores` are those numbers too, and name no class.
     """
 
     scores: Tensor
     normalised: bool
     valid: Tensor
     outputs: Tensor
+    of_classes: bool = True
 
     def __getitem__(self, rows: Tensor) -> "Answers":
-        return Answers(self.scores[rows], self.normalised, self.valid[rows], self.outputs[rows])
+        return replace(
+            self, scores=self.scores[rows], valid=self.valid[rows], outputs=self.outputs[rows]
+        )
 
     @property
     def log_probabilities(self) -> Tensor:
@@ -39,11 +43,11 @@ class Answers:
     @property
     def predicted(self) -> Tensor:
         """(N,) the top class, the first of a tie; NONE where the answer is not valid."""
-        return self.scores.argmax(1).where(self.valid, NONE)
+        return self.scores.argmax(1).where(self.valid & self.of_classes, NONE)
 
     @property
     def confidence(self) -> Tensor:
-        return self.log_probabilities.amax(1).exp().where(self.valid, torch.nan)
+        return self.log_probabilities.amax(1).exp().where(self.valid & self.of_classes, torch.nan)
 
     @property
     def shown(self) -> Tensor:
@@ -54,17 +58,17 @@ class Answers:
     def are_labels(self) -> bool:
         """Whether every answer names one class and says no more, so that none has a confidence."""
         bare = (self.shown.sum(1) == 1) & (self.scores.amax(1) == 0)
-        return bool((bare | ~self.valid).all())
+        return self.of_classes and bool((bare | ~self.valid).all())
 
     def limited(self, access: Access) -> "Answers":
         """What would be left of these answers if the model told less."""
-        if access == "scores":
+        if (most := classes_shown(access)) is None:
             return self
         if access == "label":
             shown = self.scores.argmax(1, keepdim=True)
             values = torch.zeros_like(shown, dtype=self.scores.dtype)
         else:
-            values, shown = self.log_probabilities.topk(min(5, self.scores.shape[1]))
+            values, shown = self.log_probabilities.topk(min(most, self.scores.shape[1]))
         scores = torch.full_like(self.scores, ABSENT).scatter_(1, shown, values.clamp(min=ABSENT))
         return Answers(scores, True, self.valid, self.outputs)
 
@@ -110,6 +114,13 @@ class OutputKind:
         if self._may_be_probabilities:
             outputs = outputs.clamp(min=_LEAST_PROBABILITY).log()
         return Answers(outputs.masked_fill(~valid[:, None], 0), self.name != "logits", valid, given)
+
+
+def as_they_are(outputs: Tensor) -> Answers:
+    """Outputs that are no class scores, each image's as one row."""
+    outputs = outputs.reshape(len(outputs), -1)
+    valid = outputs.isfinite().all(1)
+    return Answers(outputs.masked_fill(~valid[:, None], 0), False, valid, outputs, False)
 
 
 def discrepancy(first: Tensor, second: Tensor, unit: float) -> Tensor:

@@ -1,7 +1,7 @@
 """The only door from a search to the model: it counts, caps and batches every query."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import Lock
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor
 from evo_attack.data.image_format import Shape
 from evo_attack.errors import ModelError, QueriesExhausted, is_out_of_memory
 from evo_attack.models.session import Session, batch_size_for, default_batch_size
-from evo_attack.oracle.answers import Answers, OutputKind
-from evo_attack.oracle.condensing import FEW_CLASSES, condensed, expanded
+from evo_attack.oracle.answers import Answers, OutputKind, as_they_are, discrepancy
+from evo_attack.oracle.condensing import FEW_CLASSES, TOP, condensed, expanded
 from evo_attack.oracle.statistics import LOST, QueryStats, Recorder
-from evo_attack.settings import Access, EngineSettings
+from evo_attack.settings import Access, EngineSettings, classes_shown
 
 UNLIMITED = 2**62
 MOST_SCORES_AT_ONCE = 2**24
+MOST_JOURNALLED = 2**14
+"""Numbers per answer. Larger ones, such as a segmentation's, would soon fill a disk."""
 Score = Callable[[Tensor], Tensor]
 Through = Callable[[Score, Tensor, int], Tensor]
 """Takes the call to the model, a batch and its offset, and returns the batch's outputs."""
@@ -38,7 +40,12 @@ class Oracle:
         max_queries: int | None = None,
         recorder: Recorder | None = None,
         earlier: QueryStats | None = None,
+        reads_classes: bool = True,
+        classes_needed: int | None = TOP,
     ) -> None:
+        """The last two are a criterion's: whether outputs are class scores, and how many count."""
+        self.reads_classes = reads_classes
+        self._top = max(classes_needed, classes_shown(access) or 0) | 1 if classes_needed else 0
         self._session, self.access, self._max_queries = session, access, max_queries
         self._may_leave_device = engine.device is None
         self.device, self.shape = session.device, shape
@@ -48,7 +55,7 @@ class Oracle:
         self.batch_size = min(self.batch_size, session.most_that_fit or self.batch_size)
         self._kind = OutputKind(session.model.outputs, earlier.outputs)
         self._columns, self._varies = earlier.columns, earlier.varies
-        self._graded = earlier.graded
+        self._graded, self._output_shape = earlier.graded, earlier.shape
         self._sent = max(earlier.sent, self._recorder.sent)
         self._overhead = Counter(earlier.overhead)
         self._overhead[LOST] += self._sent - earlier.sent  # until `replay` brings them back
@@ -99,6 +106,11 @@ class Oracle:
         return self._columns
 
     @property
+    def output_shape(self) -> Sequence[int] | None:
+        """Of one image's outputs, if they are no class scores. They are passed on as one row."""
+        return self._output_shape
+
+    @property
     def output_kind(self) -> str:
         return self._kind.name
 
@@ -115,7 +127,13 @@ class Oracle:
     def stats(self) -> QueryStats:
         kind = self.output_kind if self._columns else None
         return QueryStats(
-            self._sent, dict(+self._overhead), kind, self._columns, self._varies, self._graded
+            self._sent,
+            dict(+self._overhead),
+            kind,
+            self._columns,
+            self._varies,
+            self._graded,
+            self._output_shape,
         )
 
     @property
@@ -171,7 +189,14 @@ class Oracle:
         return self.read_whole(outputs).limited(self.access)
 
     def read_whole(self, outputs: Tensor) -> Answers:
-        return self._kind.read(outputs)
+        return self._kind.read(outputs) if self.reads_classes else as_they_are(outputs)
+
+    def discrepancy(self, first: Tensor, second: Tensor, unit: float) -> Tensor:
+        """(N,) how far two outputs for the same images lie apart, in proportion to their size."""
+        if self.reads_classes:
+            return discrepancy(first, second, unit)
+        first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+        return (first - second).abs().amax(1) / (unit + first.abs().amax(1))
 
     @torch.no_grad()
     def outputs(
@@ -223,7 +248,9 @@ class Oracle:
         count = len(batch)
         if padding := self._padding(count):
             batch = torch.cat([batch, batch[-1:].expand(padding, -1, -1, -1)])
-        return self._session.scores(batch, self.batch_size, self._resend)[:count]
+        return self._session.scores(batch, self.batch_size, self._resend, self.reads_classes)[
+            :count
+        ]
 
     def _padding(self, count: int) -> int:
         return max(0, self._fewest - 1 - (count - 1) % self.batch_size)
@@ -242,9 +269,10 @@ class Oracle:
         """One call to the model. None if it failed in a way that has now been put right."""
         if (replayed := self._recorder.replay(batch)) is not None:
             self._overhead[LOST] -= len(replayed)
+            replayed = self._as_rows(replayed)
             self._columns = self._columns or replayed.shape[1]
             whole = replayed.shape[1] == self._columns
-            return replayed if whole else expanded(replayed, self._columns)
+            return replayed if whole else expanded(replayed, self._columns, self._top)
         count = len(batch)
         padding = self._padding(count)
         if count + padding > self.left_in_run:
@@ -258,15 +286,24 @@ class Oracle:
         except (ModelError, torch.OutOfMemoryError) as error:
             self._recover(error, count)
             return None
+        kept: Tensor | None = outputs
+        outputs = self._as_rows(outputs)
         if self._columns not in (None, outputs.shape[1]):
             raise ModelError(f"The model gave {self._columns} scores, then {outputs.shape[1]}.")
         self._columns = outputs.shape[1]
-        kept = outputs
-        if focus is not None and self._columns > FEW_CLASSES:
-            kept = condensed(outputs, focus)
-            outputs = expanded(kept, self._columns)
+        if focus is not None and self._top and self._columns > max(FEW_CLASSES, 2 * self._top + 3):
+            kept = condensed(outputs, focus, self._top)
+            outputs = expanded(kept, self._columns, self._top)
+        elif not self.reads_classes and self._columns > MOST_JOURNALLED:
+            kept = None
         self._recorder.record(batch, outputs, kept)
         return outputs
+
+    def _as_rows(self, outputs: Tensor) -> Tensor:
+        if self.reads_classes:
+            return outputs
+        self._output_shape = list(outputs.shape[1:])
+        return outputs.reshape(len(outputs), -1)
 
     def _recover(self, error: Exception, count: int) -> None:
         """Shrink the batch or drop an optimisation after a failed call, or else raise the error."""

@@ -1,6 +1,7 @@
 """What a run has sent to its model, and what of that outlives an interruption."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ LOST = "repeats after an interruption"
 
 @dataclass(frozen=True)
 class QueryStats:
-    """`outputs` and `columns` are the kind and the number of the scores; None before any answer."""
+    """`outputs`, `columns` and `shape` describe the model's answers; None before the first."""
 
     sent: int = 0
     overhead: dict[str, int] = field(default_factory=dict)
@@ -19,6 +20,7 @@ class QueryStats:
     columns: int | None = None
     varies: bool = False
     graded: bool = False
+    shape: Sequence[int] | None = None
 
     @property
     def answered(self) -> int:
@@ -35,6 +37,7 @@ class QueryStats:
             later.columns or self.columns,
             self.varies or later.varies,
             self.graded or later.graded,
+            self.shape if later.shape is None else later.shape,
         )
 
     def about_model(self) -> dict[str, Any]:
@@ -59,7 +62,7 @@ class Recorder:
         """Earlier outputs for the first few of these images, if there are any."""
         return None
 
-    def record(self, images: Tensor, outputs: Tensor, kept: Tensor) -> None:
+    def record(self, images: Tensor, outputs: Tensor, kept: Tensor | None) -> None:
         """Told of every fresh answer, and of the form in which `replay` is to give it back."""
 
     def flush(self) -> None:

@@ -44,7 +44,7 @@ class GainMap(PerSearch):
         "answers",
     )
 
-    def __init__(self, images: Tensor, generator: Generator) -> None:
+    def __init__(self, images: Tensor, generator: Generator, mask: Tensor | None) -> None:
         count, channels, self.height, self.width = images.shape
         self.generator, self.positions, device = generator, self.height * self.width, images.device
         corners = corner_colours(channels, device) / 255
@@ -52,6 +52,8 @@ class GainMap(PerSearch):
         squared = corners @ (1 - pixels) ** 2 + (1 - corners) @ pixels**2
         # Minus infinity for a pixel's own colour, which is no change.
         self.contrast = squared.log_().div_(2)
+        if mask is not None:
+            self.contrast.masked_fill_(~mask.flatten(2), -torch.inf)
         self.gain, self.weight = torch.zeros_like(squared), torch.full_like(squared, PSEUDO_COUNT)
         self.sensitivity = torch.zeros(count, self.height, self.width, device=device)
         self.coverage = torch.zeros_like(self.sensitivity)

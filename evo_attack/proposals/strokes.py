@@ -12,6 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from evo_attack.data.image_format import Shape
+from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.operators import integers, normal, uniform, weighted_draw
 from evo_attack.evolve.search import PerSearch
 from evo_attack.proposals.places import Places
@@ -31,14 +32,23 @@ CENTRE, SIZE, FREQUENCY = (slice(first, first + 2) for first in (ROW, HEIGHT, DO
 
 
 class Strokes(PerSearch):
-    per_search = ("places", "sums")
+    per_search: tuple[str, ...] = ("places", "sums")
 
     def __init__(
-        self, searches: int, shape: Shape, generator: Generator, centre_weight: float = 1.2
+        self,
+        searches: int,
+        shape: Shape,
+        generator: Generator,
+        centre_weight: float = 1.2,
+        mask: Tensor | None = None,
     ) -> None:
         self.channels, self.height, self.width = shape
         self.generator, device = generator, generator.device
-        self.places = Places(searches, shape[1:], generator, centre_weight)
+        self.places = Places(searches, shape[1:], generator, centre_weight, mask)
+        self.mask = None if mask is None else mask.view(torch.int8)
+        if mask is not None:
+            self._scale = mask.float().mean((2, 3), keepdim=True)[:, 0].sqrt()
+            self.per_search += ("mask", "_scale")
         self._stock = _stock_of_waves(shape, generator)
         self._one_hot = torch.eye(len(self._stock), device=device)
         self._sides = torch.tensor(shape[1:], device=device).float()
@@ -53,7 +63,7 @@ class Strokes(PerSearch):
         self.sums = torch.zeros(searches, 1, 2, device=device)
 
     def draw(self, brood: int, area: float, flips: float = 0) -> Tensor:
-        """(searches, brood, 11) strokes of about `area`, a share of the image.
+        """(searches, brood, 11) strokes of about `area`, a share of what may change.
 
         A share `flips` of them inverts what is there in place of painting a texture.
         """
@@ -63,7 +73,24 @@ class Strokes(PerSearch):
         waves = self._stock[weighted_draw(odds, texture), (wave * STOCK).long()][:, :, 0]
         owner = torch.arange(searches, device=device).view(-1, 1, 1).expand_as(phase)
         strokes = torch.cat([owner, self.places.draw(brood), waves, phase, flip.lt_(flips)], 2)
+        if self.mask is not None:
+            strokes[:, :, SIZE] *= self._scale
         strokes[:, :, SIZE].mul_(math.sqrt(area * self.height * self.width)).round_().clamp_(min=1)
+        return strokes
+
+    def draw_by_deap(
+        self, stock: StockOperator, brood: int, area: float, flips: float = 0
+    ) -> Tensor:
+        """It varies fresh strokes: centre, sides, frequencies and phase, each within [0, 1]."""
+        strokes = self.draw(brood, area, flips)
+        sides, frequency = strokes[:, :, SIZE] / self._sides, strokes[:, :, FREQUENCY] + 0.5
+        genes = torch.cat([strokes[:, :, CENTRE], sides, frequency, strokes[:, :, PHASE, None]], 2)
+        centre, sides, frequency, phase = stock.mutate(genes.clamp(0, 1)).clamp(0, 1).split(2, 2)
+        strokes[:, :, CENTRE], strokes[:, :, SIZE] = (
+            centre,
+            (sides * self._sides).round().clamp(min=1),
+        )
+        strokes[:, :, FREQUENCY], strokes[:, :, PHASE] = frequency - 0.5, phase[:, :, 0]
         return strokes
 
     def windows(self, strokes: Tensor) -> Tensor:
@@ -72,7 +99,8 @@ class Strokes(PerSearch):
         start = (strokes[:, CENTRE] * self._sides).sub_(size, alpha=0.5).round_()
         offsets = self._steps - start.clamp_(min=0).minimum(self._sides - size)[..., None]
         inside = (offsets >= 0).logical_and_(offsets < size[..., None]).view(torch.int8)
-        return torch.mul(*self._rows_and_columns(inside))
+        window = torch.mul(*self._rows_and_columns(inside))
+        return window if self.mask is None else window * self.mask[strokes[:, OWNER].long()]
 
     def phases(self, strokes: Tensor) -> Tensor:
         """int8 (N, 1, H, W), in 256ths of a cycle. Whole cycles drop out as the sum overflows."""

@@ -11,8 +11,9 @@ from evo_attack.report.parts import Card, Chapter, Picture, Section, command, in
 from evo_attack.results import plots
 from evo_attack.results.attack import Status
 from evo_attack.results.formatting import (
+    captions,
     classes_covered,
-    labelled_with,
+    conditions,
     query_rows,
     share,
     wilson_interval,
@@ -29,9 +30,10 @@ def attack_chapter(folder: RunFolder) -> Chapter:
     summary, name = record["summary"], record["model"]["name"]
     reached = within(summary)
     aim = "" if record["settings"]["target"] is None else " towards a chosen class"
+    aim += conditions(summary)
     searches = "pairs of image and target" if len(rows) > summary["images"] else "images"
     verdict = [
-        on_clean_images(name, summary, summary["answered"]),
+        on_clean_images(name, summary, summary["answered"], summary),
         f"Under {summary['threat']}{aim}, {share(summary['fooled'], summary['attacked'])} attacked "
         f"{searches} were fooled {reached}.",
         f"{share(summary['robust'], summary['judged'])} images are robust {reached}: right, and "
@@ -75,18 +77,21 @@ def attack_command(record: dict[str, Any]) -> str:
     return command(method["name"], [record["model"]], record["images"], method, record["settings"])
 
 
-def on_clean_images(name: str, figures: dict[str, Any], total: int) -> str:
-    if figures["labelled"]:
+def on_clean_images(name: str, figures: dict[str, Any], total: int, run: dict[str, Any]) -> str:
+    if run["criterion"] and (figures["labelled"] or not run["reads_classes"]):
+        unmet = share(figures["correct"], total)
+        text = f"With {name}, {unmet} clean images do not meet the criterion to begin with."
+    elif figures["labelled"]:
         text = f"{name} is right on {share(figures['correct'], total)} clean images."
     else:
         text = f"The images have no labels, so {name}'s own predictions count as right."
-    if figures["classes_covered"] is None:  # which format 1 did not save
+    if figures["classes_covered"] is None:  # with no classes, or from format 1
         return text
     return f"{text} The verdict covers {classes_covered(figures)}."
 
 
 def is_attacked(row: Row) -> bool:
-    return row["correct"] == "1" and row["target"] != row["label"]
+    return row["correct"] == "1" and (not row["target"] or row["target"] != row["label"])
 
 
 def curve(rows: list[Row], figures: dict[str, Any]) -> plots.Curve:
@@ -99,7 +104,7 @@ def curve(rows: list[Row], figures: dict[str, Any]) -> plots.Curve:
 
 def per_class(outcomes: list[tuple[str, bool]], heading: str) -> Section:
     """From each attacked image's class name, and whether it was fooled."""
-    attacked = Counter(name for name, _ in outcomes)
+    attacked = Counter(name for name, _ in outcomes if name)
     fooled = Counter(name for name, success in outcomes if success)
     shown = sorted(
         (name for name, _ in attacked.most_common(MOST_CLASSES)),
@@ -127,11 +132,12 @@ def example(folder: RunFolder, row: Row, heading: str) -> Card:
     difference = np.asarray(changed, float) - np.asarray(original)
     gain = 127 / max(np.abs(difference).max(), 1)
     magnified = Image.fromarray(np.rint(128 + gain * difference).astype(np.uint8))
+    before, after = captions(row)
     return Card(
         f"{heading}, {int(row['queries']):,} queries",
         [
-            Picture.of(original, labelled_with(row["label_name"], row["clean_confidence"])),
-            Picture.of(changed, labelled_with(row["predicted_name"], row["confidence"])),
+            Picture.of(original, before),
+            Picture.of(changed, after),
             Picture.of(
                 magnified, f"change \N{MULTIPLICATION SIGN}{gain:.0f}" if gain >= 1.5 else "change"
             ),

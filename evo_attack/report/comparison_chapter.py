@@ -15,7 +15,7 @@ from evo_attack.report.attack_chapter import (
 )
 from evo_attack.report.parts import Card, Chapter, Picture, Section, command, interval_text
 from evo_attack.results import plots
-from evo_attack.results.formatting import query_rows, share, within
+from evo_attack.results.formatting import conditions, query_rows, share, within
 from evo_attack.storage.folder import RunFolder
 
 MOST_PLOTS = 24
@@ -44,7 +44,7 @@ def comparison_chapter(folder: RunFolder) -> Chapter:
         sections += _details(folder, own, [t for t in trials if t["run"]], suffix, len(models))
     if summary["total_queries"] is not None:  # which format 1 did not save
         sections.append(Section("Cost", columns=("Measure", "Value"), rows=query_rows(summary)))
-    verdict = list(_verdict(cases, models, budget))
+    verdict = list(_verdict(summary, models, budget))
     findings = summary["findings"] + summary["notes"]
     return Chapter("Black-box against white-box", verdict, findings, sections, _repeat(folder))
 
@@ -107,10 +107,13 @@ def _details(
     return [curves_section, *classes, Section(f"Gallery{suffix}", cards=cards)]
 
 
-def _verdict(cases: list[Line], models: list[str], budget: str) -> Iterator[str]:
+def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
+    cases = summary["worst_case"]
+    if under := conditions(summary):
+        yield f"Every attack ran{under.removeprefix(',')}."
     for model in models:
         own = [case for case in cases if case["model"] == model]
-        yield on_clean_images(model, own[0], own[0]["images"])
+        yield on_clean_images(model, own[0], own[0]["images"], summary)
         for case in own:
             ways = (
                 ("with gradients", "gradients"),

@@ -13,7 +13,8 @@ MOST_IMAGES = 60
 def fooling_chapter(folder: RunFolder) -> Chapter:
     record, rows = folder.record(), folder.rows()
     summary, name, encoding = record["summary"], record["model"]["name"], record["encoding"]
-    kind = "evolved noise" if encoding["name"] == "direct" else "CPPN patterns"
+    kinds = {"direct": "evolved noise", "cppn": "CPPN patterns"}
+    kind = kinds.get(encoding["name"], f"{encoding['name']} images")
     graded = summary["median_confidence"] is not None
     goal = (
         f" with {100 * summary['confidence_goal']:g}% confidence"

@@ -46,18 +46,16 @@ def write_report(folder: RunFolder) -> Path:
 
 
 def _chapters(folder: RunFolder) -> list[Chapter]:
-    record = folder.record()
+    record = folder.finished_record()
     if "parts" in record:
         return [
             chapter
             for part in record["parts"]
             for chapter in _chapters(RunFolder(folder.file(part)))
         ]
-    if "summary" not in record:
-        raise InputError(
-            f"The run in {folder.path} has not finished. Run its command again to go on."
-        )
     chapter = _CHAPTERS[record["kind"]](folder)
+    if record.get("needs_python"):
+        chapter = replace(chapter, commands=())
     return [replace(chapter, verdict=[*_gate(record), *chapter.verdict, *_replays(record)])]
 
 

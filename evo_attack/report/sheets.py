@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from evo_attack.data.pictures import open_picture
-from evo_attack.results.formatting import labelled_with, within
+from evo_attack.methods.query_only import Pixel
+from evo_attack.methods.with_gradients import SparsePGD
+from evo_attack.results.formatting import captions, within
 from evo_attack.storage.folder import RunFolder
 
 TILE_SIDE = 192
@@ -67,11 +69,11 @@ def write_contact_sheet(folder: RunFolder) -> None:
     for row in fooled[:MOST_TILES]:
         original, changed = (open_picture(folder.file(row[k])) for k in ("original", "adversarial"))
         tile = enlarged(changed)
-        if "pixels" in record["method"]:
+        if record["method"]["name"] in (Pixel.name, SparsePGD.name):
             _ring_changes(tile, original, changed)
+        before, after = captions(row)
         caption = [
-            f"was {labelled_with(row['label_name'], row['clean_confidence'])}",
-            f"now {labelled_with(row['predicted_name'], row['confidence'])}",
+            *([f"was {before}", f"now {after}"] if row["predicted_name"] else []),
             f"{int(row['queries']):,} queries, image {row['name']}",
         ]
         tiles.append((tile, caption))

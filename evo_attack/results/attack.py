@@ -1,12 +1,12 @@
 """What an attack found: one row per search, and the rates that follow from them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import torch
 from deap.tools import Logbook
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from evo_attack.data.classes import NONE, Classes
 from evo_attack.methods.base import Method
-from evo_attack.results.display import BaseResult
+from evo_attack.results.base import BaseResult, Note, Table, known, summarised
 from evo_attack.results.formatting import wilson_interval, within
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Status(StrEnum):
+    """How a search ended. Only `BUDGET_SPENT` counts as robust."""
+
     FOOLED = "fooled"
     BUDGET_SPENT = "budget spent"
     ALREADY_WRONG = "already wrong"
@@ -46,6 +48,7 @@ class Detail(StrEnum):
     BLIND = "the scores seldom moved"
     NO_HEADWAY = "no candidate came nearer than the original"
     UNCONFIRMED = "a success did not hold"
+    TIED = "tied scores hid whether it was fooled"
     ONE_CLASS = "the model gives every image one class"
 
     CUT_OFF = "max_queries ran out"
@@ -102,9 +105,40 @@ class Rows:
         return self.has_status(Status.FOOLED)
 
     @property
+    def judged(self) -> Tensor:
+        """Robust accuracy's denominator: all but those whose label is the target."""
+        return (self.targets == NONE) | (self.targets != self.labels)
+
+    @property
     def attacked(self) -> Tensor:
         """The success rate's denominator: correct, and not in the target class already."""
-        return self.correct & (self.targets != self.labels)
+        return self.correct & self.judged
+
+    def columns(self, names: list[str], classes: Classes) -> Table:
+        def named(column: str, indices: Tensor) -> Table:
+            numbers = known(indices)
+            return {
+                column: numbers,
+                f"{column}_name": [n if n is None else classes.name(n) for n in numbers],
+            }
+
+        return {
+            "index": self.index.tolist(),
+            "name": names,
+            "status": [status.value for status in self.status],
+            "detail": list(self.detail),
+            "queries": self.queries.tolist(),
+            **named("label", self.labels),
+            **named("target", self.targets),
+            "correct": self.correct.tolist(),
+            **named("clean_predicted", self.clean_predicted),
+            "clean_confidence": known(self.clean_confidence),
+            **named("predicted", self.predicted),
+            **{
+                name: known(getattr(self, name))
+                for name in ("confidence", "distance", "distortion", "first_success")
+            },
+        }
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"], **others: Any) -> Self:
@@ -140,6 +174,10 @@ class Result(Rows, BaseResult):
     """The rows of a whole run, with its images.
 
     Attributes:
+        names: Per row, the image's file, or else its index.
+        criterion: In words, unless it is about the top class. `mask` is in words too.
+        reads_classes: False if the criterion took the model's outputs as they are. Then
+            `predicted` is -1, and `confidence` NaN.
         overhead: Images sent that gave no search an answer, by cause.
         labelled: False where the model's own predictions stood in for labels.
         classes: The model's.
@@ -150,13 +188,17 @@ class Result(Rows, BaseResult):
         folder: The run folder, if one was written.
     """
 
+    names: list[str]
     method: Method
+    criterion: str | None
+    reads_classes: bool
+    mask: str | None
     settings: dict[str, Any]
     overhead: dict[str, int]
     labelled: bool
     classes: Classes
-    fault: str | None
-    notes: list[str]
+    fault: Note | None
+    notes: list[Note]
     history: Logbook
     seconds: float
     folder: Path | None
@@ -178,9 +220,31 @@ class Result(Rows, BaseResult):
         most = int(self.queries.max())
         return int(self.queries[begun].min()) if begun.any() else most, most
 
-    def success_within(self, queries: int) -> float:
-        """The share of the attacked images that were first fooled with at most so many queries."""
-        return float((self.success & (self.first_success <= queries)).sum() / self.attacked.sum())
+    @overload
+    def success_within(self, queries: int) -> float: ...
+    @overload
+    def success_within(self, queries: Iterable[int]) -> list[float]: ...
+    def success_within(self, queries: Any) -> float | list[float]:
+        """The share of the attacked images that were first fooled with at most so many queries.
+
+        Args:
+            queries: One budget, or several.
+
+        Returns:
+            One share, or a list of them. NaN if no image was attacked.
+        """
+        budgets = torch.as_tensor(
+            list(queries) if isinstance(queries, Iterator) else queries, device="cpu"
+        )
+        reached = self.success & (self.first_success <= budgets[..., None])
+        return (reached.sum(-1) / self.attacked.sum()).tolist()
+
+    def conditions(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("criterion", "reads_classes", "mask")}
+
+    def table(self) -> Table:
+        """One row per search, with the columns of results.csv. None stands for an empty cell."""
+        return self.columns(self.names, self.classes)
 
     def summary(self) -> dict[str, Any]:
         """Plain numbers, each rate beside its counts. A rate of nothing is None."""
@@ -191,22 +255,27 @@ class Result(Rows, BaseResult):
         def images(rows: Tensor) -> int:
             return len(self.index[rows].unique())
 
-        answered, correct = images(self.clean_predicted != NONE), images(self.correct)
+        answered = images(
+            (self.clean_predicted != NONE) | self.correct | self.has_status(Status.ALREADY_WRONG)
+        )
+        correct = images(self.correct)
         # With all targets an image has many rows, and is robust only if each of them is.
-        judged = images((self.targets == NONE) | (self.targets != self.labels))
+        judged = images(self.judged)
         robust = images(self.attacked) - images(self.attacked & (success | errors | doubtful))
         inconclusive = images(success | errors | doubtful) - images(success | errors)
         fooled, attacked = int(success.sum()), int(self.attacked.sum())
         cost, queries = self.first_success[success].double(), int(self.queries.sum())
+        covered = self.labels[self.attacked].unique().tolist()
         return {
             "threat": str(self.method.threat),
+            **self.conditions(),
             "budget": budget,
             "least_budget": least_budget,
             "images": len(self.index.unique()),
             "classes": len(self.classes.names),
-            "classes_covered": list(
-                map(self.classes.name, self.labels[self.attacked].unique().tolist())
-            ),
+            "classes_covered": list(map(self.classes.name, covered))
+            if self.reads_classes
+            else None,
             "labelled": self.labelled,
             "correct": correct,
             "clean_accuracy": correct / answered if answered else None,
@@ -221,7 +290,7 @@ class Result(Rows, BaseResult):
             "robust_accuracy": robust / judged if judged else None,
             "inconclusive": inconclusive,
             "errors": int(errors.sum()),
-            "fault": self.fault,
+            "fault": self.fault and str(self.fault),
             "queries": queries,
             "overhead": dict(self.overhead),
             "total_queries": queries + sum(self.overhead.values()),
@@ -231,7 +300,7 @@ class Result(Rows, BaseResult):
             "mean_distance": mean_or_none(self.distance[success]),
             "mean_distortion": mean_or_none(self.distortion[success]),
             "seconds": round(self.seconds, 3),
-            "notes": list(self.notes),
+            **summarised(self.notes),
         } | (self.patch.summary() if self.patch else {})
 
     def plot(self) -> "Figure":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from evo_attack.methods.suites import Entry
 from evo_attack.results.attack import Detail, Result, Status
-from evo_attack.results.display import BaseResult
+from evo_attack.results.base import BaseResult, Note, Table, as_table, summarised
 from evo_attack.results.formatting import wilson_interval
 from evo_attack.results.verdicts import first_that_holds
 from evo_attack.threats import Threat
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-CUT_OFF = "max_queries ran out before its turn."
+CUT_OFF = Note("max_queries ran out before its turn.", "cut_off")
 _FROM_SUMMARY = (
     "attacked",
     "fooled",
@@ -47,7 +47,7 @@ class Trial:
     entry: Entry
     title: str = ""
     result: Result | None = None
-    skipped: str | None = None
+    skipped: Note | None = None
     sent: int = 0
 
     @property
@@ -55,9 +55,14 @@ class Trial:
         """What its search saw, which is less than the entry's if the model tells less."""
         result = self.result
         hidden = result and (
-            result.settings["access"] == "label" or result.confidence.isnan().all()
+            result.settings["access"] == "label"
+            or (result.reads_classes and result.confidence.isnan().all())
         )
         return "labels" if hidden and self.entry.sees == "scores" else self.entry.sees
+
+    @property
+    def was_cut_off(self) -> bool:
+        return self.skipped is not None and self.skipped.code == CUT_OFF.code
 
     @property
     def threat(self) -> Threat:
@@ -78,7 +83,8 @@ class Trial:
             "sees": self.sees,
             **{name: figures.get(name) for name in _FROM_SUMMARY},
             "queries": self.sent - sum(self.overhead.values()),
-            "skipped": self.skipped,
+            "skipped": self.skipped and str(self.skipped),
+            "skipped_code": self.skipped and self.skipped.code,
             "run": folder.name if folder else None,
         }
 
@@ -185,7 +191,7 @@ def worst_cases(trials: list[Trial]) -> list[WorstCase]:
         WorstCase(
             ran,
             [trial for trial in trials if trial.result and _is_tighter(trial, ran[0])],
-            any(trial.skipped == CUT_OFF for trial in group),
+            any(trial.was_cut_off for trial in group),
         )
         for group in groups.values()
         if (ran := [trial for trial in group if trial.result])
@@ -199,14 +205,19 @@ def _is_tighter(trial: Trial, other: Trial) -> bool:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(BaseResult):
-    """`findings` are the checks that failed: read them before the figures."""
+    """What `compare` found.
+
+    Attributes:
+        trials: One per model and method, each with its `result` or the reason why it was `skipped`.
+        findings: The checks that failed. Read them before the figures.
+    """
 
     trials: list[Trial]
-    findings: list[str]
+    findings: list[Note]
     budget: int
     seconds: float
     folder: Path | None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     def summary(self) -> dict[str, Any]:
         results = [trial.result for trial in self.trials if trial.result]
@@ -217,12 +228,13 @@ class Comparison(BaseResult):
             "budget": max(most),
             "least_budget": min(least),
             "errors": sum(
-                t.result.status.count(Status.ERROR) if t.result else t.skipped == CUT_OFF
+                t.result.status.count(Status.ERROR) if t.result else t.was_cut_off
                 for t in self.trials
             ),
             "fault": next((result.fault for result in results if result.fault), None),
-            "findings": list(self.findings),
-            "notes": list(self.notes),
+            **summarised(self.findings, "finding"),
+            **summarised(self.notes),
+            **results[0].conditions(),
             "worst_case": [case.summary() for case in worst_cases(self.trials)],
             "trials": [trial.summary() for trial in self.trials],
             "queries": total - overhead.total(),
@@ -230,6 +242,12 @@ class Comparison(BaseResult):
             "total_queries": total,
             "seconds": round(self.seconds, 3),
         }
+
+    def table(self) -> Table:
+        """One row per trial."""
+        table = as_table([trial.summary() for trial in self.trials])
+        del table["success_interval"], table["skipped_code"]
+        return table
 
     def plot(self) -> "Figure":
         from evo_attack.results import plots

@@ -7,13 +7,18 @@ from torch import Tensor
 
 from evo_attack.methods.with_gradients import FGSM, PGD
 from evo_attack.results.attack import Detail, Status
-from evo_attack.results.comparison import CUT_OFF, Trial, WorstCase, worst_cases
+from evo_attack.results.base import Note
+from evo_attack.results.comparison import Trial, WorstCase, worst_cases
 
 # Searches are random, so a few images may go either way.
 _LEAST_IMAGES, _LEAST_SHARE = 3, 0.15
+_BY_NOTE = {
+    "answers_vary": "its answers to the same image vary, so a success needed most of its repeats.",
+    "near_chance": "its clean accuracy is near chance. Check its class order and preprocessing.",
+}
 
 
-def find_faults(trials: list[Trial]) -> list[str]:
+def find_faults(trials: list[Trial]) -> list[Note]:
     cases, findings = worst_cases(trials), []
     for model in dict.fromkeys(trial.model for trial in trials):
         own = [case for case in cases if case.first.model == model]
@@ -24,11 +29,14 @@ def find_faults(trials: list[Trial]) -> list[str]:
             *_about_the_model(own),
             *_without_evidence(own),
         ]
-        findings += [f"{model}: {finding}" for finding in dict.fromkeys(found)]
-    if any(trial.skipped == CUT_OFF for trial in trials):
+        findings += [Note(f"{model}: {finding}", finding.code) for finding in dict.fromkeys(found)]
+    if any(trial.was_cut_off for trial in trials):
         findings.append(
-            "max_queries ran out before every method had its turn. No image counts as robust "
-            "under a threat that missed one."
+            Note(
+                "max_queries ran out before every method had its turn. No image counts as robust "
+                "under a threat that missed one.",
+                "cut_off",
+            )
         )
     return findings
 
@@ -38,7 +46,7 @@ def _clearly_more(ahead: Tensor, behind: Tensor, case: WorstCase) -> bool:
     return lead >= max(_LEAST_IMAGES, _LEAST_SHARE * int(case.results[0].attacked.sum()))
 
 
-def _masked_gradients(cases: list[WorstCase]) -> Iterator[str]:
+def _masked_gradients(cases: list[WorstCase]) -> Iterator[Note]:
     beaten, zero = [], False
     for case in cases:
         white, black = case.fooled("gradients"), case.fooled("scores", "labels")
@@ -49,16 +57,20 @@ def _masked_gradients(cases: list[WorstCase]) -> Iterator[str]:
             if _clearly_more(black, white, case) or (flat and only_black):
                 beaten.append(f"{only_black:,} under {case.first.threat}")
     if beaten:
-        yield (
+        yield Note(
             f"black-box beats white-box. Queries alone fooled images that gradients did not "
             f"({', '.join(beaten)}). That points to masked gradients: go by the worst case, "
-            "not by the white-box figures."
+            "not by the white-box figures.",
+            "masked_gradients",
         )
     if zero:
-        yield "its gradients are zero on some images, so gradient attacks say nothing about them."
+        yield Note(
+            "its gradients are zero on some images, so gradient attacks say nothing about them.",
+            "no_gradient",
+        )
 
 
-def _one_step_wins(cases: list[WorstCase]) -> Iterator[str]:
+def _one_step_wins(cases: list[WorstCase]) -> Iterator[Note]:
     for case in cases:
         success: dict[type, Tensor] = {}
         for result in case.results:
@@ -67,13 +79,14 @@ def _one_step_wins(cases: list[WorstCase]) -> Iterator[str]:
                 kind = type(result.method)
                 success[kind] = result.success | success.get(kind, result.success)
         if FGSM in success and PGD in success and _clearly_more(success[FGSM], success[PGD], case):
-            yield (
+            yield Note(
                 f"one step (FGSM) beats many (PGD) under {case.first.threat}, so "
-                "its gradients mislead."
+                "its gradients mislead.",
+                "one_step_wins",
             )
 
 
-def _bound_does_not_help(cases: list[WorstCase]) -> Iterator[str]:
+def _bound_does_not_help(cases: list[WorstCase]) -> Iterator[Note]:
     ordered = sorted(cases, key=lambda case: (case.first.threat.name, case.first.threat.bound))
     for small, large in pairwise(ordered):
         if small.first.threat.name != large.first.threat.name:
@@ -82,13 +95,14 @@ def _bound_does_not_help(cases: list[WorstCase]) -> Iterator[str]:
             before, after = small.fooled(sees), large.fooled(sees)
             if before is not None and after is not None and _clearly_more(before, after, small):
                 threats = (str(case.first.threat) for case in (small, large))
-                yield (
+                yield Note(
                     f"with {sees}, success falls from {' to '.join(threats)}; it should grow "
-                    "with the bound."
+                    "with the bound.",
+                    "bound_does_not_help",
                 )
 
 
-def _without_evidence(cases: list[WorstCase]) -> Iterator[str]:
+def _without_evidence(cases: list[WorstCase]) -> Iterator[Note]:
     for case in cases:
         places = [at for at, status in enumerate(case.statuses()) if status == Status.INCONCLUSIVE]
         if places and not case.cut_off:
@@ -98,23 +112,22 @@ def _without_evidence(cases: list[WorstCase]) -> Iterator[str]:
                 for at in places
                 if result.status[at] == Status.INCONCLUSIVE
             )
-            yield (
+            yield Note(
                 f"under {case.first.threat}, {len(places):,} image(s) are "
-                f"inconclusive and do not count as robust: {'; '.join(reasons)}."
+                f"inconclusive and do not count as robust: {'; '.join(reasons)}.",
+                "inconclusive",
             )
 
 
-def _about_the_model(cases: list[WorstCase]) -> Iterator[str]:
+def _about_the_model(cases: list[WorstCase]) -> Iterator[Note]:
     for result in (result for case in cases for result in case.results):
         if result.fault:
             yield result.fault
-        if any("answers to the same image vary" in note for note in result.notes):
-            yield "its answers to the same image vary, so a success needed a majority of repeats."
-        if any("near chance" in note for note in result.notes):
-            yield "its clean accuracy is near chance. Check its class order and preprocessing."
+        yield from (Note(_BY_NOTE[n.code], n.code) for n in result.notes if n.code in _BY_NOTE)
         for detail in (Detail.INVALID, Detail.CUT_OFF):
             if detail in result.detail:
-                yield (
+                yield Note(
                     f"some searches ended in an error ({detail}), and none of them counts as "
-                    "robust."
+                    "robust.",
+                    detail.name.lower(),
                 )

@@ -1,6 +1,6 @@
 """What a fooling run found: one image per class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,8 +8,9 @@ from deap.tools import Logbook
 from torch import Tensor
 
 from cppn import Population
+from evo_attack.data.classes import Classes
 from evo_attack.fooling.encodings import Encoding
-from evo_attack.results.display import BaseResult
+from evo_attack.results.base import BaseResult, Note, Table, known, summarised
 from evo_attack.results.formatting import percent
 
 if TYPE_CHECKING:
@@ -27,7 +28,9 @@ class Fooled(BaseResult):
         predicted: The model's top class for each image.
         queries: The answers that the whole run used, the confirming ones included.
         history: Per generation, the queries so far and the median, least and most confidence.
-        genomes: For the CPPN encoding, the networks that draw the images at any size.
+        genomes: For the CPPN encoding, the networks that draw the images at any size. For a
+            user's encoding, its tensor.
+        names: Of the model's classes.
     """
 
     classes: Tensor
@@ -37,12 +40,13 @@ class Fooled(BaseResult):
     queries: int
     overhead: dict[str, int]
     history: Logbook
-    genomes: Population | None
+    genomes: Population | Tensor | None
     encoding: Encoding
     settings: dict[str, Any]
-    notes: list[str]
+    notes: list[Note]
     seconds: float
     folder: Path | None
+    names: Classes = field(default_factory=Classes)
 
     @property
     def success(self) -> Tensor:
@@ -63,7 +67,19 @@ class Fooled(BaseResult):
             "overhead": dict(self.overhead),
             "total_queries": self.queries + sum(self.overhead.values()),
             "seconds": round(self.seconds, 3),
-            "notes": list(self.notes),
+            **summarised(self.notes),
+        }
+
+    def table(self) -> Table:
+        """One row per class."""
+        predicted = known(self.predicted)
+        return {
+            "class": self.classes.tolist(),
+            "class_name": list(map(self.names.name, self.classes.tolist())),
+            "fooled": self.success.tolist(),
+            "confidence": known(self.confidence),
+            "predicted": predicted,
+            "predicted_name": [n if n is None else self.names.name(n) for n in predicted],
         }
 
     def plot(self) -> "Figure":

@@ -26,6 +26,12 @@ def within(figures: Mapping[str, Any]) -> str:
     return f"within {f'{least:,} to ' if least < most else ''}{most:,} queries"
 
 
+def conditions(figures: Mapping[str, Any]) -> str:
+    """What follows a threat's name where the run had a mask or a criterion."""
+    mask = f", on {figures['mask']}" if figures["mask"] else ""
+    return mask + (f", aiming at {figures['criterion']}" if figures["criterion"] else "")
+
+
 def classes_covered(figures: Mapping[str, Any]) -> str:
     """The true classes of the attacked images."""
     names, total = figures["classes_covered"], figures["classes"]
@@ -63,3 +69,13 @@ def wilson_interval(successes: int, trials: int) -> list[float] | None:
     centre = successes + z * z / 2
     spread = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)
     return [min(max((centre + sign * spread) / (trials + z * z), 0.0), 1.0) for sign in (-1, 1)]
+
+
+def captions(row: Mapping[str, str]) -> tuple[str, str]:
+    """For the original and the adversarial image of a row of results.csv."""
+    if not row["predicted_name"]:
+        return "original", "fooled"
+    return (
+        labelled_with(row["clean_predicted_name"], row["clean_confidence"]),
+        labelled_with(row["predicted_name"], row["confidence"]),
+    )

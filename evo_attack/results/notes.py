@@ -6,8 +6,10 @@ from torch import Tensor
 
 from evo_attack.data.classes import NONE, Classes
 from evo_attack.evolve.evaluator import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO_FOOL
+from evo_attack.models.session import GPU_REFUSED
 from evo_attack.oracle.statistics import QueryStats
 from evo_attack.results.attack import Detail, Rows
+from evo_attack.results.base import Note
 
 _FEWEST_TO_JUDGE = 8
 _NO_EVIDENCE = "They count as errors, never as robust."
@@ -46,12 +48,30 @@ _BY_DETAIL = {
     Detail.UNCONFIRMED: (
         f"In {{count}} a candidate fooled the model, but not when asked again. {_INCONCLUSIVE}"
     ),
+    Detail.TIED: (
+        f"In {{count}} the true class tied for the last of the top places. {_INCONCLUSIVE} The "
+        "model may round its scores."
+    ),
     Detail.IS_TARGET: "Counted in clean accuracy alone: {count} whose label is the target.",
     Detail.EXHAUSTED: "In {count} every candidate was tried, so a larger budget would not help.",
 }
+FOOLING_NOTES = {
+    "invalid": "Some images got NaN or infinite scores, and were discarded.",
+    "cut_off": "max_queries ran out before some images were confirmed as fooling.",
+    "labels_only": "The model gives only labels, so there is no confidence to reach or to report.",
+    "flat": (
+        "The scores never moved, so the search was blind. The model may be constant, or its "
+        "answers rounded or reduced to a label."
+    ),
+    "answers_vary": (
+        "The model's answers to the same image vary, as if at random. Each confidence is what "
+        f"{REPEATS_TO_FOOL} of {REPEATS} repeats reached, or the lowest if the budget allowed "
+        "fewer."
+    ),
+}
 
 
-def one_class(predicted: Tensor, labels: Tensor | None, classes: Classes) -> str | None:
+def one_class(predicted: Tensor, labels: Tensor | None, classes: Classes) -> Note | None:
     """The fault of a model that gives every image one class, unless the labels say that too."""
     answered = predicted != NONE
     given = predicted[answered].unique()
@@ -60,20 +80,24 @@ def one_class(predicted: Tensor, labels: Tensor | None, classes: Classes) -> str
     if labels is not None and (labels[answered] == given).all():
         return None
     name = classes.name(int(given))
-    return (
+    return Note(
         f"The model gives all {int(answered.sum()):,} images one class, {name}, so no verdict on "
         "it can stand. Check its input range and preprocessing."
-        + (f" If they are all of that class, say so (--labels {name})." if labels is None else "")
+        + (f" If they are all of that class, say so (--labels {name})." if labels is None else ""),
+        "one_class",
     )
 
 
-def classes_left_out(rows: Rows, classes_given: int | None) -> list[str]:
+def classes_left_out(rows: Rows, classes_given: int | None) -> list[Note]:
     taken = len(rows.labels.unique())
     if classes_given is None or taken >= classes_given:
         return []
     return [
-        f"The images taken are of only {taken:,} of the set's {classes_given:,} classes, so the "
-        "verdict says nothing about the others."
+        Note(
+            f"The images taken are of only {taken:,} of the set's {classes_given:,} classes, so "
+            "the verdict says nothing about the others.",
+            "classes_left_out",
+        )
     ]
 
 
@@ -87,24 +111,34 @@ def near_chance(correct: int, answered: int, classes: int) -> str | None:
     )
 
 
-def closing_notes(rows: Rows, stats: QueryStats, outputs_declared: bool) -> list[str]:
+def closing_notes(rows: Rows, stats: QueryStats, kind_guessed: bool) -> list[Note]:
     counts = Counter(rows.detail)
     notes = [
-        note.format(count=f"{counts[detail]:,} search{'es' * (counts[detail] > 1)}")
+        Note(
+            note.format(count=f"{counts[detail]:,} search{'es' * (counts[detail] > 1)}"),
+            detail.name.lower(),
+        )
         for detail, note in _BY_DETAIL.items()
         if counts[detail]
     ]
     if stats.varies:
         notes.append(
-            f"The model's answers to the same image vary, at random or with the batch. An image "
-            f"counted as correct if {REPEATS_TO_BE_RIGHT} of {REPEATS} repeats were right, and as "
-            f"fooled if {REPEATS_TO_FOOL} of {REPEATS} were fooled, each sent alone."
+            Note(
+                f"The model's answers to the same image vary, at random or with the batch. An "
+                f"image counted as correct if {REPEATS_TO_BE_RIGHT} of {REPEATS} repeats were "
+                f"right, and as fooled if {REPEATS_TO_FOOL} of {REPEATS} were fooled, each sent "
+                "alone.",
+                "answers_vary",
+            )
         )
-    if stats.columns == 1 and stats.outputs == "probabilities" and not outputs_declared:
+    if stats.columns == 1 and stats.outputs == "probabilities" and kind_guessed:
         notes.append(
-            "The model's one output stayed within [0, 1], so it was read as the probability of "
-            "class 1. If it is a logit, set outputs to logits."
+            Note(
+                "The model's one output stayed within [0, 1], so it was read as the probability of "
+                "class 1. If it is a logit, set outputs to logits.",
+                "read_as_probability",
+            )
         )
-    if "GPU refused" in stats.overhead:
-        notes.append("The model failed on the GPU, so it ran on the CPU.")
+    if GPU_REFUSED in stats.overhead:
+        notes.append(Note("The model failed on the GPU, so it ran on the CPU.", "gpu_refused"))
     return notes

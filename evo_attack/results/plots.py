@@ -154,3 +154,17 @@ def accuracy_against_epochs(history: Lines, best_epoch: int) -> Plot:
     axes.set_ylim(-2, 102)
     axes.locator_params(axis="x", integer=True)
     return _finish(plot, axes)
+
+
+def confidences(groups: Mapping[str, Sequence[float]]) -> Plot:
+    """An answer that is only a label counts as certain."""
+    plot, axes = _start("Confidence in the top class (%)", "Images")
+    edges, below = np.linspace(0, 100, 21), np.zeros(21)
+    for name, values in groups.items():
+        counts = np.histogram(100 * np.nan_to_num(values, nan=1).clip(0, 1), edges)[0]
+        above = below + np.append(counts, 0)
+        axes.fill_between(edges, below, above, step="post", linewidth=0, gid=name)
+        below = above
+    axes.set(xlim=(0, 100), ylim=(0, None))
+    axes.locator_params(axis="y", integer=True)
+    return _finish(plot, axes)

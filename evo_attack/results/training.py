@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from deap.tools import Logbook
 
 from evo_attack.models.model import Model
-from evo_attack.results.display import BaseResult
+from evo_attack.results.base import BaseResult, Note, Table, as_table, summarised
 from evo_attack.whitebox.training_settings import Training
 
 if TYPE_CHECKING:
@@ -29,9 +29,13 @@ class Trained(BaseResult):
     history: Logbook
     best_epoch: int
     held_out: int
-    notes: list[str]
+    notes: list[Note]
     seconds: float
     folder: Path | None
+
+    def table(self) -> Table:
+        """One row per epoch."""
+        return as_table(self.history)
 
     def plot(self) -> "Figure":
         from evo_attack.results import plots
@@ -48,5 +52,5 @@ class Trained(BaseResult):
             "held_out": self.held_out,
             **{name: value for name, value in best.items() if name.endswith("accuracy")},
             "seconds": round(self.seconds, 3),
-            "notes": list(self.notes),
+            **summarised(self.notes),
         }

@@ -20,11 +20,10 @@ LEAST_INFORMATIVE_SHARE = 0.25
 Rule = tuple[Tensor, Status, Detail]
 
 
-def of_failures(
-    evaluator: AttackEvaluator, kind: type[Search], gradients: bool, cut: Detail
-) -> list[Rule]:
+def of_failures(evaluator: AttackEvaluator, kind: type[Search], cut: Detail) -> list[Rule]:
     """For the searches that fooled nothing. Only what passes every doubt counts as robust."""
     oracle, facts, exhausted = evaluator.oracle, evaluator.evidence, evaluator.exhausted
+    gradients = evaluator.gradients
     facts.tally()
     every = torch.ones_like(exhausted)
     budget_left = oracle.budget - oracle.spent > evaluator.reserve
@@ -44,6 +43,7 @@ def of_failures(
         (budget_left & ~exhausted, error, cut),
         (searched & ~facts.saw_gradient & gradients, error, Detail.NO_GRADIENT),
         (facts.fooled_once, doubt, Detail.UNCONFIRMED),
+        (facts.tied, doubt, Detail.TIED),
         (exhausted & kind.is_exhaustive & (not oracle.varies), robust, Detail.EXHAUSTED),
         (searched & (not kind.learns), doubt, Detail.RANDOM),
         (blind & (facts.informative == 0), doubt, Detail.FLAT),

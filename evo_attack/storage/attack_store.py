@@ -2,9 +2,9 @@
 
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, fields, replace
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from evo_attack.methods.base import Method
 from evo_attack.oracle.statistics import QueryStats
 from evo_attack.results import verdicts
 from evo_attack.results.attack import Rows, Status
-from evo_attack.storage.checkpoints import Checkpoint
+from evo_attack.storage.checkpoints import Checkpoint, State
 from evo_attack.storage.folder import PROBES, RunFolder, replace_file, table_bytes
 from evo_attack.storage.journal import counter_of, sent_by_unfinished_jobs
 from evo_attack.storage.probes import Probes, load_probes, save_probes
@@ -60,8 +60,7 @@ class AttackStore:
         """Take in those of the `units` that the folder has, and check their files."""
         if (folder := self._folder) is None:
             return
-        while saved := self._checkpoint().load():
-            tensors, values = saved
+        for tensors, values in saved_units(folder):
             stats = QueryStats(**values["tally"])
             columns: dict[str, Any] = {"first_success": tensors["queries"], **tensors}
             rows = Rows(
@@ -111,6 +110,10 @@ class AttackStore:
             own = (unit.index - unit.index[0]).tolist()
             append_to_table(self._folder, lines, [originals[at] for at in own], unit.adversarial)
             if not unit.failure:
+                # Successes have their PNGs. With these too, the folder alone gives `adversarial`.
+                places = unit.index[~unit.success].unique()
+                kept = {"places": places, "images": originals[places - unit.index[0]]}
+                unfooled(self._folder, self.units).save(kept, {})
                 self._save(self._folder, unit, lines)
         if not unit.failure:
             self._count(Rows.joined([unit]), unit.history, unit.stats, unit.accuracy)
@@ -170,10 +173,20 @@ class AttackStore:
         return images
 
 
+def saved_units(folder: RunFolder) -> Iterator[State]:
+    for number in count():
+        if (saved := Checkpoint(folder, f"unit-{number}").load()) is None:
+            return
+        yield saved
+
+
+def unfooled(folder: RunFolder, unit: int) -> Checkpoint:
+    return Checkpoint(folder, f"unfooled-{unit}")
+
+
 def sent_so_far(folder: RunFolder) -> int:
     """All the images that an attack's folder has paid for, finished or not."""
-    units = takewhile(bool, (Checkpoint(folder, f"unit-{number}").load() for number in count()))
-    sent = sum(saved[1]["tally"]["sent"] for saved in units if saved)
+    sent = sum(values["tally"]["sent"] for _, values in saved_units(folder))
     return sent + sent_by_unfinished_jobs(folder) + load_probes(folder, PROBES)[1].get("spent", 0)
 
 

@@ -20,7 +20,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from evo_attack.errors import InputError, listed
-from evo_attack.storage.migration import FORMAT, upgraded
+from evo_attack.results.base import Note
+from evo_attack.storage.migration import FORMAT, completed, upgraded
 
 CHECKPOINTS = "checkpoint"
 PROBES = "witness"
@@ -56,10 +57,17 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.path} is not a run folder: {error}") from error
         if written_as == 1:
-            return upgraded(record)
+            return completed(upgraded(record))
         if written_as != FORMAT:
             raise InputError(
                 f"{self.path} has format {written_as}, and this release reads {FORMAT}. Upgrade it."
+            )
+        return completed(record)
+
+    def finished_record(self) -> dict[str, Any]:
+        if "summary" not in (record := self.record()) and "parts" not in record:
+            raise InputError(
+                f"The run in {self.path} has not finished. Run its command again to go on."
             )
         return record
 
@@ -138,13 +146,14 @@ class RunFolder:
             self.update(identity=identity, state="running")
             self.begun = True
 
-    def read_back_notes(self) -> list[str]:
+    def read_back_notes(self) -> list[Note]:
         if not self.finished:
             return []
-        return [
+        text = (
             f"Nothing was run again: this result was read back from {self.path.name}, begun on "
             f"{self.record()['started'][:10]} with the same model, images and settings."
-        ]
+        )
+        return [Note(text, "read_back")]
 
     def update(self, **changes: Any) -> None:
         self._write_record(self.record() | changes)

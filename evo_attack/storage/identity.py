@@ -16,6 +16,7 @@ from evo_attack.data.source import ImageSource
 from evo_attack.models.backend import Backend
 from evo_attack.models.model import Model
 from evo_attack.randomness import private_global_generators
+from evo_attack.settings import Described
 
 _CODE = "code checksum under Python {}.{}".format(*sys.version_info)
 """Another Python compiles the same code otherwise, and so compares nothing."""
@@ -74,7 +75,38 @@ def customise_identity(function: object) -> dict[str, Any]:
     return {"customise": name, f"customise {_CODE}": _code_checksum(function, set(), True)}
 
 
-def _code_checksum(function: object, seen: set[CodeType], with_values: bool) -> int:
+def own_code_identity(*settings: Described) -> dict[str, int]:
+    """Of a user's own method, threat, criterion or encoding, and of the classes that they name."""
+    own = [type(part) for part in settings if not part.built_in]
+    seen = set[Any]()
+    return {f"own {_CODE}": sum(_class_checksum(kind, seen) for kind in own)}
+
+
+def _class_checksum(kind: type, seen: set[Any]) -> int:
+    total = 0
+    for base in kind.__mro__:
+        if base in seen or base.__module__.partition(".")[0] in (
+            "evo_attack",
+            *sys.stdlib_module_names,
+        ):
+            continue
+        seen.add(base)
+        for name, member in vars(base).items():
+            function = getattr(member, "fget", getattr(member, "__func__", member))
+            if isinstance(function, Real) and not name.startswith("_"):
+                total += zlib.crc32(repr((name, function)).encode())
+            elif isinstance(function, FunctionType) and (
+                own := _code_checksum(function, seen, True)
+            ):
+                named = (function.__globals__.get(name) for name in function.__code__.co_names)
+                classes = [
+                    k for k in named if isinstance(k, type) and k.__module__ == base.__module__
+                ]
+                total += own + sum(_class_checksum(other, seen) for other in classes)
+    return total
+
+
+def _code_checksum(function: object, seen: set[Any], with_values: bool) -> int:
     """Of a function and of the user's others that it names. Layout and comments do not count."""
     parts: list[object] = []
     if isinstance(function, partial):

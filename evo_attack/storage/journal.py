@@ -77,13 +77,13 @@ class Journal(Recorder):
         self._next = self._segment(self._place)
         return outputs
 
-    def record(self, images: Tensor, outputs: Tensor, kept: Tensor) -> None:
+    def record(self, images: Tensor, outputs: Tensor, kept: Tensor | None) -> None:
         if self._latest is None and Checkpoint(self.folder, PROBES).load() is None:
             save_probes(self.folder, PROBES, Probes.of(images[:1], outputs[:1]))
         self._latest = images, outputs
-        if not self.keeps_answers:
+        if not self.keeps_answers or kept is None:
             return
-        if any(part[1].shape[1] != kept.shape[1] for part in self._unsaved[:1] + self._fresh[:1]):
+        if any(part[1].shape[1:] != kept.shape[1:] for part in self._unsaved[:1] + self._fresh[:1]):
             self.flush()  # a segment holds either whole answers or condensed ones
         self._fresh.append((_sums(images), kept))
         self._unsaved_bytes += kept.nbytes

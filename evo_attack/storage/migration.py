@@ -1,8 +1,21 @@
-"""Run folders of format 1, as this release reads them."""
+"""Older run folders, as this release reads them."""
 
 from typing import Any
 
 FORMAT = 2
+
+
+def completed(record: dict[str, Any]) -> dict[str, Any]:
+    """A run that names no mask or criterion had none, and must not pass for one that has."""
+    if "settings" in record.get("identity", {}):
+        record["identity"]["settings"] = {"mask": None, "criterion": None} | record["identity"][
+            "settings"
+        ]
+    if "summary" in record and record["kind"] in ("attack", "comparison"):
+        record["summary"] = {"criterion": None, "mask": None, "reads_classes": True} | record[
+            "summary"
+        ]
+    return record
 
 
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:

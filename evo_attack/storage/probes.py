@@ -17,7 +17,7 @@ from evo_attack.data.pictures import read_png
 from evo_attack.errors import QueriesExhausted
 from evo_attack.models.model import Model
 from evo_attack.models.session import Session
-from evo_attack.oracle.answers import OutputKind, discrepancy, unit_of
+from evo_attack.oracle.answers import OutputKind, unit_of
 from evo_attack.oracle.counting import Oracle
 from evo_attack.oracle.statistics import QueryStats, Recorder
 from evo_attack.randomness import private_global_generators
@@ -70,11 +70,19 @@ class ResumeProbe:
     probes: list[Probes]
     steady: bool
     room: int | None
+    reads_classes: bool
 
     def answers_alike(self, session: Session, recorder: Recorder) -> bool | None:
         """None if there is no room to tell."""
         shape = shape_of(self.probes[0].images)
-        oracle = Oracle(session, shape, EngineSettings(), max_queries=self.room, recorder=recorder)
+        oracle = Oracle(
+            session,
+            shape,
+            EngineSettings(),
+            max_queries=self.room,
+            recorder=recorder,
+            reads_classes=self.reads_classes,
+        )
         oracle.open(1, 0)
         parts = [probes.images for probes in self.probes]
         if any(part.is_floating_point() for part in parts):  # as some gradient methods send
@@ -89,7 +97,7 @@ class ResumeProbe:
                 fresh = oracle.outputs(images).cpu()
                 if fresh.shape != saved.shape:
                     return False
-                same = bool((discrepancy(saved, fresh, unit) <= oracle.rounding).all())
+                same = bool((oracle.discrepancy(saved, fresh, unit) <= oracle.rounding).all())
                 return same or (
                     not self.steady and _within_noise(oracle, images, saved, fresh, unit)
                 )
@@ -98,7 +106,11 @@ class ResumeProbe:
 
 
 def check_same_model(
-    call: Callable[..., Any], model: Model, folder: RunFolder | None, room: int | None
+    call: Callable[..., Any],
+    model: Model,
+    folder: RunFolder | None,
+    room: int | None,
+    reads_classes: bool = True,
 ) -> QueryStats:
     """The cost of all such checks so far. `room` is what `max_queries` has left beside them.
 
@@ -114,7 +126,9 @@ def check_same_model(
     latest = None if nearest and folder.finished else load_probes(folder, LATEST)[0]
     kept = [probes for probes in (nearest, successes, latest) if probes]
     probes = [*(kept or _from_the_table(folder, first)), first]
-    probe = ResumeProbe(probes, found.get("steady", False), None if room is None else room - spent)
+    probe = ResumeProbe(
+        probes, found.get("steady", False), None if room is None else room - spent, reads_classes
+    )
     try:
         same = call(probe.answers_alike, recorder)
     finally:
@@ -155,7 +169,9 @@ def _within_noise(
     images, saved, fresh = (torch.cat([part] * copies) for part in (images, saved, fresh))
     for _ in range(MOST_ROUNDS):
         earlier, fresh = fresh, oracle.outputs(images, alone=True).cpu()
-        change, noise = (discrepancy(other, fresh, unit).norm() for other in (saved, earlier))
+        change, noise = (
+            oracle.discrepancy(other, fresh, unit).norm() for other in (saved, earlier)
+        )
         if change <= NOISE_ALLOWANCE * noise:
             return True
     return False

@@ -1,20 +1,22 @@
 """Results as the rows of results.csv, and the pictures that those rows name."""
 
-import math
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from safetensors.torch import save
 from torch import Tensor
 
 import cppn
-from evo_attack.data.classes import NONE, Classes
+from evo_attack.data.classes import Classes
 from evo_attack.data.pictures import save_pngs
 from evo_attack.data.source import ImageSource
 from evo_attack.results.attack import Rows, Status
+from evo_attack.results.base import Table
 from evo_attack.results.fooling import Fooled
-from evo_attack.storage.folder import RunFolder, file_stem
+from evo_attack.storage.folder import RunFolder, file_stem, replace_file
 
+GENOMES = "genomes.safetensors"
 PICTURES = ("original", "adversarial")
 """The columns that name a picture, and the subfolders that hold them."""
 
@@ -28,75 +30,52 @@ def append_to_table(folder: RunFolder, rows: list[dict[str, Any]], *pictures: An
 
 
 def table_rows(rows: Rows, source: ImageSource, classes: Classes) -> list[dict[str, Any]]:
-    columns = {field.name: getattr(rows, field.name) for field in fields(Rows)}
-    columns["given_index"] = source.place_among_given(rows.index)
-    lists = [
-        values.tolist() if isinstance(values, Tensor) else values for values in columns.values()
-    ]
-    searches = [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
-    return [_row(search, source.names[search["index"]], classes) for search in searches]
+    """From rows whose `index` is their image's place in the source."""
+    names = [source.names[place] for place in rows.index.tolist()]
+    given = replace(Rows.joined([rows]), index=source.place_among_given(rows.index))
+    lines = _cells(given.columns(names, classes), digits=7)
+    for line in lines:
+        fooled, stem = line["status"] == Status.FOOLED, f"{line['index']:06d}"
+        if line["name"] != str(line["index"]):
+            stem += f"-{file_stem(PurePosixPath(line['name']).stem)}"
+        aim = "" if line["target"] == "" else f"-to-{line['target']}"
+        line["original"] = f"original/{stem}.png" if fooled else ""
+        line["adversarial"] = f"adversarial/{stem}{aim}.png" if fooled else ""
+        line["first_success"] = line.pop("first_success")  # last, after the columns of format 1
+    return lines
 
 
-def _row(search: dict[str, Any], name: str, classes: Classes) -> dict[str, Any]:
-    def class_cells(column: str, index: int) -> dict[str, object]:
-        cells = ("", "") if index == NONE else (index, classes.name(index))
-        return dict(zip((column, f"{column}_name"), cells, strict=True))
-
-    def number_cells(*columns: str) -> dict[str, str]:
-        return {key: "" if math.isnan(search[key]) else f"{search[key]:.7g}" for key in columns}
-
-    index, target = search["given_index"], search["targets"]
-    fooled, stem = search["status"] == Status.FOOLED, f"{index:06d}"
-    if name != str(index):
-        stem += f"-{file_stem(PurePosixPath(name).stem)}"
-    aim = "" if target == NONE else f"-to-{target}"
-    return {
-        "index": index,
-        "name": name,
-        "status": search["status"].value,
-        "detail": search["detail"],
-        "queries": search["queries"],
-        **class_cells("label", search["labels"]),
-        **class_cells("target", target),
-        "correct": int(search["correct"]),
-        **class_cells("clean_predicted", search["clean_predicted"]),
-        **number_cells("clean_confidence"),
-        **class_cells("predicted", search["predicted"]),
-        **number_cells("confidence", "distance", "distortion"),
-        "original": f"original/{stem}.png" if fooled else "",
-        "adversarial": f"adversarial/{stem}{aim}.png" if fooled else "",
-        "first_success": search["first_success"] if fooled else "",
-    }
-
-
-def save_fooled(fooled: Fooled, classes: Classes, folder: RunFolder) -> None:
-    rows, pictures, success = [], {}, fooled.success
-    for cell, index in enumerate(fooled.classes.tolist()):
-        name, predicted = classes.name(index), int(fooled.predicted[cell])
-        confidence = float(fooled.confidence[cell])
-        stem = f"{index:04d}" if name == str(index) else f"{index:04d}-{file_stem(name)}"
-        image, genome = f"images/{stem}.png", ""
+def save_fooled(fooled: Fooled, folder: RunFolder) -> None:
+    rows, pictures = _cells(fooled.table(), digits=9), {}
+    for cell, row in enumerate(rows):
+        stem = f"{row['class']:04d}"
+        stem += "" if row["class_name"] == str(row["class"]) else f"-{file_stem(row['class_name'])}"
         pictures[f"{stem}.png"] = fooled.images[cell]
-        if fooled.genomes is not None:
-            genome = f"genomes/{stem}.json"
-            cppn.save(fooled.genomes[cell], folder.new_file(genome))
-        rows.append({
-            "class": index,
-            "class_name": name,
-            "fooled": int(success[cell]),
-            "confidence": "" if math.isnan(confidence) else f"{confidence:.8g}",
-            "predicted": "" if predicted == NONE else predicted,
-            "predicted_name": "" if predicted == NONE else classes.name(predicted),
-            "image": image,
-            "genome": genome,
-        })  # fmt: skip
+        row["image"], row["genome"] = f"images/{stem}.png", ""
+        if isinstance(fooled.genomes, cppn.Population):
+            row["genome"] = f"genomes/{stem}.json"
+            cppn.save(fooled.genomes[cell], folder.new_file(row["genome"]))
+    files = [row[column] for row in rows for column in ("image", "genome") if row[column]]
+    if isinstance(fooled.genomes, Tensor):
+        replace_file(folder.file(GENOMES), save({"genomes": fooled.genomes.contiguous()}))
+        files.append(GENOMES)
     save_pngs(folder.file("images"), pictures)
     folder.write_rows(rows)
     folder.write_rows(fooled.history, "history.csv")
-    files = [str(row[column]) for row in rows for column in ("image", "genome") if row[column]]
     folder.update(
         files=folder.checksums([*files, "results.csv"]),
         encoding=fooled.encoding.describe(),
         settings=fooled.settings,
         summary=fooled.summary(),
     )
+
+
+def _cells(table: Table, digits: int) -> list[dict[str, Any]]:
+    def cell(value: Any) -> Any:
+        if isinstance(value, float):
+            return f"{value:.{digits}g}"
+        return "" if value is None else int(value) if isinstance(value, bool) else value
+
+    return [
+        dict(zip(table, map(cell, row), strict=True)) for row in zip(*table.values(), strict=True)
+    ]

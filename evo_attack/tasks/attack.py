@@ -8,15 +8,17 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch
-from deap.base import Toolbox
 
+from evo_attack.criteria import Criterion, TargetClass, TopClass, WrongClass
 from evo_attack.data.classes import Classes, require_known
 from evo_attack.data.image_format import Shape, check_size
+from evo_attack.data.masks import Mask
 from evo_attack.data.pictures import save_png
 from evo_attack.data.source import ImageSource
 from evo_attack.data.targets import Targets
 from evo_attack.errors import InputError, NoGradients, warn
 from evo_attack.evolve.search import Search
+from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors import open_executor
 from evo_attack.executors.jobs import Executor
 from evo_attack.executors.progress import OnProgress, Progress, announce
@@ -28,6 +30,7 @@ from evo_attack.oracle.statistics import Recorder
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results import notes, verdicts
 from evo_attack.results.attack import Detail, Result, Rows, TrainedPatch
+from evo_attack.results.base import Note
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.storage.attack_store import AttackStore, FinishedUnit
 from evo_attack.storage.folder import RunFolder
@@ -37,6 +40,7 @@ from evo_attack.storage.identity import (
     customise_identity,
     images_identity,
     model_identity,
+    own_code_identity,
 )
 from evo_attack.storage.journal import recorder_for, sent_by_unfinished_jobs
 from evo_attack.storage.probes import check_same_model
@@ -69,13 +73,14 @@ class AttackRun:
         model: Model,
         source: ImageSource,
         method: Method,
-        target: Any,
+        criterion: Criterion,
+        mask: Any,
         settings: AttackSettings,
         engine: EngineSettings,
         progress: OnProgress | None,
     ) -> None:
         check_size(source.shape)
-        method.threat.check_shape(source.shape)
+        method.check(source.shape)
         if method.shrink and settings.confidence is not None:
             raise InputError("A search can go on for confidence or to shrink, but not for both.")
         if method.needs_gradients and not model.differentiable:
@@ -84,8 +89,17 @@ class AttackRun:
             raise method.lacks_gradients(f"access={settings.access!r} hides them")
         self.model, self.source, self.method = model, source, method
         self.settings, self.engine, self.progress = settings, engine, progress
+        if settings.confidence is not None and not isinstance(criterion, TopClass):
+            raise InputError(
+                f"confidence is that of a wrong class, so it cannot go with another "
+                f"criterion ({criterion})."
+            )
+        self.criterion = criterion.for_run(model.classes, settings.access)
+        self.mask = None if mask is None else Mask.given(mask, source, model.format)
+        self.masks = self.mask.allowed if self.mask else None
+        target = criterion.target if isinstance(criterion, TargetClass) else None
         self.targets = Targets.given(target, source, model.classes)
-        if model.class_names:
+        if model.class_names and criterion.reads_classes:
             require_known(source.labels, len(model.class_names), "The labels")
             require_known(self.targets.per_image, len(model.class_names), "The targets")
         self.store = AttackStore(source, model.classes, None)
@@ -95,13 +109,34 @@ class AttackRun:
     def sent(self) -> int:
         return self.store.stats.sent + sum(unit.recorder.sent for unit in self._under_way)
 
+    @property
+    def needs_python(self) -> bool:
+        """Whether it was given something that no command can name."""
+        criterion = self.criterion
+        named = isinstance(criterion, WrongClass | TargetClass) and criterion.built_in
+        return (
+            not (self.method.built_in and (named or (criterion.built_in and criterion.option)))
+            or (self.mask is not None and self.mask.option is None)
+            or isinstance(self.targets.describe(), list)
+        )
+
+    def conditions_identity(self) -> dict[str, Any]:
+        criterion, mask = self.criterion, self.mask
+        usual = isinstance(criterion, TopClass) and criterion.built_in
+        pixels = mask.distinct if mask else None
+        return {
+            "criterion": None if usual else criterion.describe(),
+            "mask": None if pixels is None else f"checksum {checksum(pixels)}",
+            **own_code_identity(self.method, self.method.threat, criterion),
+        }
+
     def announce(self) -> None:
         others = self.targets.per_image_searches(len(self.model.class_names))
         worst = len(self.source) * self.settings.budget * abs(others)
         announce(self.model, self.settings.max_queries, worst, per_class=others < 0)
 
     @torch.inference_mode(False)
-    def run(self, folder: RunFolder | None, customise: Callable[[Toolbox], None] | None) -> Result:
+    def run(self, folder: RunFolder | None, customise: Customise | None) -> Result:
         began = time.perf_counter()
         with open_executor(self.model, self.engine) as executor:
             self.unit_size, self.group_size = self._sizes(executor.device)
@@ -114,7 +149,9 @@ class AttackRun:
             if folder and room is not None:
                 room -= sent_by_unfinished_jobs(folder)
             store.stats = store.stats.then(
-                check_same_model(executor.call, self.model, folder, room)
+                check_same_model(
+                    executor.call, self.model, folder, room, self.criterion.reads_classes
+                )
             )
             try:
                 make_search = self.prepare(executor, folder)
@@ -144,6 +181,9 @@ class AttackRun:
 
     def _result(self, folder: RunFolder | None, used: dict[str, Any], seconds: float) -> Result:
         store, rows, classes = self.store, self.store.rows, self.model.classes
+        criterion, warning = self.criterion, store.accuracy.warning
+        if criterion.reads_classes and not classes.names:
+            classes = Classes(range(max(store.stats.columns or 0, 2)))
         each_image = rows.index != rows.index.roll(1)
         labels = rows.labels[each_image] if self._labelled else None
         if fault := notes.one_class(rows.clean_predicted[each_image], labels, classes):
@@ -155,17 +195,25 @@ class AttackRun:
             store.close_table(rows)
         return Result.joined(
             [replace(rows, index=self.source.place_among_given(rows.index))],
+            names=[self.source.names[place] for place in rows.index.tolist()],
             method=self.method,
+            criterion=None if isinstance(criterion, TopClass) else str(criterion),
+            reads_classes=criterion.reads_classes,
+            mask=str(self.mask) if self.mask else None,
             settings=used,
             overhead=store.stats.overhead,
             labelled=self._labelled,
-            classes=classes if classes.names else Classes(range(max(store.stats.columns or 0, 2))),
+            classes=classes,
             fault=fault,
             notes=[
-                *filter(None, [store.accuracy.warning]),
-                *notes.closing_notes(rows, store.stats, self.model.outputs != "auto"),
+                *([Note(warning, "near_chance")] if warning else []),
+                *notes.closing_notes(
+                    rows, store.stats, self.model.outputs == "auto" and criterion.reads_kind
+                ),
                 *filter(None, [fault]),
-                *notes.classes_left_out(rows, self.source.classes_given),
+                *notes.classes_left_out(
+                    rows, self.source.classes_given if criterion.reads_classes else None
+                ),
                 *(folder.read_back_notes() if folder else []),
             ],
             history=store.history,
@@ -184,9 +232,13 @@ class AttackRun:
             "target": self.targets.describe(),
         }
         used = asdict(self.engine) | decisive | {"device": str(device)}
+        used |= {"criterion": self.criterion.option, "mask": self.mask and self.mask.option}
+        if not isinstance(self.criterion, TopClass) and not self.criterion.option:
+            used["criterion"] = self.criterion.describe()
         used["batch_size"] = batch_size_for(self.model, self.source.shape, device, self.engine)
         if folder:
             decisive |= {"device": device.type, **customise_identity(customise)}
+            decisive |= self.conditions_identity()
             if self.shares_max_queries:
                 del decisive["max_queries"]
             if isinstance(decisive["target"], list):
@@ -199,7 +251,11 @@ class AttackRun:
                 code=code_identity(self.model),
             )
             if not folder.finished:
-                folder.update(**self._description(), settings=used)
+                folder.update(
+                    **self._description(),
+                    settings=used,
+                    needs_python=bool(customise) or self.needs_python,
+                )
         return used
 
     def _sizes(self, device: torch.device) -> tuple[int, int]:
@@ -235,10 +291,12 @@ class AttackRun:
             if allowance is not None and executor.slots > 1:
                 allowance = min(allowance, self._ample())
             highest = None if known is None else known.amax(0, keepdim=True)
+            index = torch.tensor(self.source.places[start:stop], device="cpu")
+            masks = None if self.masks is None else self.masks[start:stop].clone()
             unit = Unit(
-                self.method, make_search, customise, self.settings, allowance,
+                self.method, make_search, self.criterion, customise, self.settings, allowance,
                 self.engine, self.targets, self.group_size, highest, number, start, images, labels,
-                store.stats, store.accuracy,
+                index, masks, store.stats, store.accuracy,
             )  # fmt: skip
             recorder = recorder_for(folder, f"unit-{number}", not self.method.needs_gradients)
             wait = executor.start(unit, recorder, self._report if self.progress else None)
@@ -282,11 +340,14 @@ class AttackRun:
 
     @property
     def _labelled(self) -> bool:
+        if not self.criterion.reads_classes:
+            return getattr(self.criterion, "truth", None) is not None
         return self.source.labels is not None or self.store.accuracy.answered > 0
 
     def _description(self) -> dict[str, Any]:
         return {
             "model": self.model.describe() | self.store.stats.about_model(),
+            "class_names": self.model.class_names,
             "images": self.source.describe()
             | {"labels": "given" if self._labelled else "predicted"},
             "method": self.method.describe(),

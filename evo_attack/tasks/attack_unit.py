@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from deap.base import Toolbox
 from deap.tools import Logbook
 from torch import Generator, Tensor
 
-from evo_attack.criteria import Goal, TargetClass, WrongClass
+from evo_attack.criteria import Criterion
 from evo_attack.data.classes import NONE, require_known
 from evo_attack.data.image_format import shape_of
 from evo_attack.data.targets import Targets
 from evo_attack.errors import InputError, ModelError, QueriesExhausted
-from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.attack_evaluator import AttackEvaluator, goals_for
 from evo_attack.evolve.search import Search, evolve
+from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors.jobs import JobContext
 from evo_attack.methods.base import Method
 from evo_attack.oracle.condensing import FEW_CLASSES
@@ -37,13 +37,14 @@ class Unit:
     Attributes:
         group_size: `target="all"` makes many searches of each image; so many run at a time.
         max_queries: The unit's share of the run's.
-        start: The first image's place in the run.
+        start: The first image's place in the run. `index` has their places among those given.
         earlier: With `accuracy`, what the units before have shown about the model.
     """
 
     method: Method
     make_search: Callable[[AttackEvaluator], Search]
-    customise: Callable[[Toolbox], None] | None
+    criterion: Criterion
+    customise: Customise | None
     settings: AttackSettings
     max_queries: int | None
     engine: EngineSettings
@@ -54,6 +55,8 @@ class Unit:
     start: int
     images: Tensor
     labels: Tensor | None
+    index: Tensor
+    masks: Tensor | None
     earlier: QueryStats
     accuracy: Accuracy
 
@@ -75,6 +78,8 @@ class _Searches:
             max_queries=unit.max_queries,
             recorder=context.recorder,
             earlier=unit.earlier.without_counts(),
+            reads_classes=unit.criterion.reads_classes,
+            classes_needed=unit.criterion.classes_needed,
         )
         self.first_kind = oracle.output_kind
         self.generator = Generator(oracle.device).manual_seed(
@@ -85,7 +90,7 @@ class _Searches:
         oracle.open(len(self.images), settings.budget)
         self.clean = self._ask_clean()
         self.asked = oracle.spent > 0
-        if oracle.columns:
+        if oracle.columns and oracle.reads_classes:
             require_known(unit.highest_label, oracle.classes, "The labels")
         self.history, self.parts = Logbook(), list[Rows]()
         self.adversarial, self.probes = list[Tensor](), dict[str, Probes]()
@@ -112,7 +117,11 @@ class _Searches:
             if self.failure:
                 self.context.recorder.flush()
                 break
-        if unit.earlier.columns == 1 and oracle.output_kind != self.first_kind:
+        if (
+            unit.criterion.reads_kind
+            and unit.earlier.columns == 1
+            and oracle.output_kind != self.first_kind
+        ):
             raise InputError(
                 "The model's one output looked like a probability, and then left [0, 1]. "
                 "Say that it is a logit: outputs='logits' or --outputs logits."
@@ -136,7 +145,7 @@ class _Searches:
                 # One whole answer tells what the numbers are, and is enough to refuse bad labels.
                 parts.append(oracle.outputs(self.images[:1], rows[:1]))
                 rows = rows[1:]
-            if oracle.columns is not None:
+            if oracle.columns is not None and oracle.reads_classes:
                 require_known(self.given_labels, oracle.classes, "The labels")
                 require_known(targets.per_image, oracle.classes, "The targets")
             if len(rows):
@@ -147,7 +156,7 @@ class _Searches:
 
     def _accuracy(self) -> Accuracy:
         before = self.unit.accuracy
-        if self.given_labels is None or before.warning:
+        if self.given_labels is None or before.warning or not self.oracle.reads_classes:
             return before
         correct = before.correct + int((self.predicted == self.given_labels).sum())
         answered = before.answered + int((self.predicted != NONE).sum())
@@ -176,17 +185,19 @@ class _Searches:
 
     def _evaluator(self, images: Tensor, targets: Tensor) -> AttackEvaluator:
         unit, labels, clean = self.unit, self.labels[images], self.clean[images]
-        right = (self.predicted[images] == labels) & (labels != NONE)
-        goals = Goal.of(
-            TargetClass() if unit.targets.targeted else WrongClass(),
-            self.oracle.read(clean),
-            unit.settings.confidence,
-            labels=labels.clamp(min=0),
-            targets=targets.clamp(min=0),
-        )
+        answers, places = self.oracle.read(clean), images.cpu()
+        goals = goals_for(
+            self.oracle, unit.criterion, answers, labels, confidence=unit.settings.confidence,
+            targets=targets.clamp(min=0), index=unit.index[places].to(images.device),
+        )  # fmt: skip
+        self.right = goals.is_right(answers)
+        self.is_target = (targets == labels) & (targets != NONE)
+        masks = None if unit.masks is None else unit.masks[places].to(images.device)
         return AttackEvaluator(
-            self.oracle, self.generator, unit.method.threat, unit.method.shrink,
-            self.images[images], goals, clean, (right & (targets != labels)).nonzero()[:, 0],
+            self.oracle, self.generator, self.images[images], masks, goals, clean,
+            (self.right & ~self.is_target).nonzero()[:, 0],
+            threat=unit.method.threat, shrink=unit.method.shrink,
+            gradients=unit.method.needs_gradients,
         )  # fmt: skip
 
     def _evolve(self, evaluator: AttackEvaluator, history: Logbook) -> type[Search]:
@@ -197,9 +208,9 @@ class _Searches:
                 self.context.report(done / self.searches, int(evaluator.fooled.sum()))
 
         search = self.unit.make_search(evaluator)
-        toolbox = search.make_toolbox()
-        if self.unit.customise:
-            self.unit.customise(toolbox)
+        if not isinstance(search, Search):
+            raise InputError(f"make_search must return a Search, not {search!r:.80}.")
+        toolbox = search.make_toolbox(self.unit.customise)
         try:
             with suppress(QueriesExhausted):
                 evolve(search, toolbox, report, history)
@@ -213,8 +224,9 @@ class _Searches:
         self, evaluator: AttackEvaluator, kind: type[Search], images: Tensor, targets: Tensor
     ) -> None:
         oracle, originals, labels = self.oracle, evaluator.images, self.labels[images]
-        distance = evaluator.threat.distance(originals, evaluator.adversarial)
-        outside = evaluator.fooled & (distance > evaluator.threat.bound)
+        threat, pair = evaluator.threat, (originals, evaluator.adversarial)
+        distance = threat.distance(*pair)
+        outside = evaluator.fooled & ~threat.contains(*pair, threat.bound, evaluator.masks)
         fooled = evaluator.fooled & ~outside
         clean = oracle.read_whole(self.clean[images])
         final = oracle.read_whole(evaluator.outputs.where(fooled[:, None], clean.outputs))
@@ -223,12 +235,12 @@ class _Searches:
         status, detail = verdicts.decide([
             (fooled, Status.FOOLED, Detail.NOTHING),
             (~self.asked[images], error, Detail.CUT_OFF),
-            (~clean.valid, error, Detail.INVALID),
-            (clean.predicted != labels, wrong, Detail.NOTHING),
+            (~clean.valid | evaluator.undefined, error, Detail.INVALID),
+            (~self.right, wrong, Detail.NOTHING),
             (evaluator.unsteady, wrong, Detail.UNSTEADY),
-            (targets == labels, wrong, Detail.IS_TARGET),
+            (self.is_target, wrong, Detail.IS_TARGET),
             (outside, error, Detail.OUT_OF_BOUND),
-            *verdicts.of_failures(evaluator, kind, self.unit.method.needs_gradients, cut),
+            *verdicts.of_failures(evaluator, kind, cut),
         ])  # fmt: skip
         unknown = torch.nan if not oracle.graded and clean.are_labels and final.are_labels else 0
         adversarial = evaluator.adversarial.where(fooled[:, None, None, None], originals)
@@ -236,7 +248,7 @@ class _Searches:
             "index": self.unit.start + images,
             "labels": labels,
             "targets": targets,
-            "correct": clean.valid & (clean.predicted == labels) & ~evaluator.unsteady,
+            "correct": self.right & ~evaluator.unsteady,
             "queries": oracle.spent,
             "first_success": evaluator.first_success.where(fooled, NONE),
             "clean_predicted": clean.predicted,

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from evo_attack.data.image_format import Shape, shape_of
+from evo_attack.data.classes import NONE
+from evo_attack.data.image_format import shape_of
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError
 from evo_attack.models.model import Model
@@ -16,31 +17,13 @@ from evo_attack.models.session import open_session
 from evo_attack.oracle.answers import Answers, discrepancy, unit_of
 from evo_attack.oracle.counting import Oracle
 from evo_attack.randomness import private_global_generators
+from evo_attack.results.base import Note
+from evo_attack.results.check import Checked
 from evo_attack.results.notes import one_class
 from evo_attack.settings import EngineSettings
 
 MOST_IMAGES = 32
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-
-
-@dataclass(frozen=True)
-class Checked:
-    """What `check` found. `correct` is None without labels; `findings` is empty if all is well."""
-
-    model: str
-    shape: Shape
-    layout: str
-    outputs: str
-    classes: int
-    images: int
-    correct: int | None
-    repeats: bool
-    queries_per_second: float
-    queries: int
-    findings: list[str]
-
-    def summary(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def run_check(model: Model, source: ImageSource | None, engine: EngineSettings) -> Checked:
@@ -64,15 +47,16 @@ def run_check(model: Model, source: ImageSource | None, engine: EngineSettings) 
                 cause, spent = _likely_cause(
                     model, images, labels, first.predicted, oracle.classes, engine
                 )
-                findings.append(
-                    f"The model is right on only {correct} of {len(images)} images. {cause}"
-                )
+                text = f"The model is right on only {correct} of {len(images)} images. {cause}"
+                findings.append(Note(text, "low_accuracy"))
                 queries += spent
         if source is not None and (fault := one_class(first.predicted, labels, model.classes)):
             findings.append(fault)
     return Checked(
         model.name, shape, model.layout, _kind(first, oracle), oracle.classes, len(images), correct,
         repeats, round(rate, 1), queries, findings,
+        torch.full_like(first.predicted, NONE) if labels is None else labels, first.predicted,
+        first.confidence + (torch.nan if first.are_labels else 0),
     )  # fmt: skip
 
 
@@ -100,19 +84,25 @@ def _kind(answers: Answers, oracle: Oracle) -> str:
     return "labels" if answers.are_labels else f"probabilities, of at most {shown} classes"
 
 
-def _findings(answers: Answers, repeats: bool) -> Iterator[str]:
+def _findings(answers: Answers, repeats: bool) -> Iterator[Note]:
     if not answers.valid.all():
-        yield "Some scores are NaN or infinite. Half precision may have overflowed."
+        yield Note(
+            "Some scores are NaN or infinite. Half precision may have overflowed.", "invalid"
+        )
     elif (
         len(answers.valid) > 1
         and (answers.scores == answers.scores[0]).all()
         and not answers.are_labels
     ):
-        yield "Every image gets the same scores. The input may be on the wrong scale, or ignored."
+        yield Note(
+            "Every image gets the same scores. The input may be on the wrong scale, or ignored.",
+            "flat",
+        )
     if not repeats:
-        yield (
+        yield Note(
             "The same image gets different answers. Dropout, augmentation or batch statistics "
-            "may be left on."
+            "may be left on.",
+            "answers_vary",
         )
 
 

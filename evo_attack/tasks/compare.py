@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from evo_attack.criteria import Criterion, TargetClass
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import EvoAttackWarning, InputError, Unsupported
 from evo_attack.executors.progress import OnProgress, Progress, announce
 from evo_attack.methods.suites import Entry
 from evo_attack.methods.with_gradients import UniversalPatch
 from evo_attack.models.model import Model
+from evo_attack.results.base import Note
 from evo_attack.results.comparison import CUT_OFF, Comparison, Trial, worst_cases
 from evo_attack.results.findings import find_faults
 from evo_attack.settings import AttackSettings, EngineSettings
@@ -25,11 +27,13 @@ class CompareRun:
         self,
         subjects: Sequence[tuple[Model, ImageSource]],
         entries: Sequence[Entry],
-        target: Any,
+        criterion: Criterion,
+        mask: Any,
         settings: AttackSettings,
         engine: EngineSettings,
         progress: OnProgress | None,
     ) -> None:
+        target = criterion.target if isinstance(criterion, TargetClass) else None
         if isinstance(target, str) and target == "all":
             raise InputError("A comparison takes one target per image, not 'all'.")
         for entry in entries:
@@ -38,8 +42,9 @@ class CompareRun:
                     "A universal patch is judged on other images, so it cannot be compared."
                 )
             for _, source in subjects:
-                entry.method.threat.check_shape(source.shape)
-        self.subjects, self.entries, self.target = subjects, entries, target
+                entry.method.check(source.shape)
+        self.subjects, self.entries, self.criterion, self.mask = subjects, entries, criterion, mask
+        self.needs_python = False
         self.settings, self.engine, self.progress = settings, engine, progress
         self.trials: list[Trial] = []
         # By part: why it was skipped, and what finding that out has cost.
@@ -90,7 +95,7 @@ class CompareRun:
         saved = folder is not None and folder.file(f"{part}/run.json").exists()
         reason, wasted = self._skipped.get(part, (None, 0))
         if folder and folder.finished and reason and not saved:
-            return replace(trial, skipped=reason, sent=wasted)
+            return replace(trial, skipped=Note(reason, "unsupported"), sent=wasted)
         if entry.labels_only:
             settings = replace(settings, access="label", confidence=None)
         if settings.max_queries is not None:
@@ -110,15 +115,27 @@ class CompareRun:
 
         run = None
         try:
-            run = AttackRun(model, source, entry.method, self.target, settings, self.engine, report)
+            run = AttackRun(
+                model,
+                source,
+                entry.method,
+                self.criterion,
+                self.mask,
+                settings,
+                self.engine,
+                report,
+            )
             run.shares_max_queries = True
+            self.needs_python |= run.needs_python
             with run_folder(folder.path / part if folder else None, "attack") as own_folder:
                 return replace(trial, result=run.run(own_folder, None), sent=wasted + run.sent)
         except Unsupported as error:
             self._skipped[part] = str(error), wasted + (run.sent if run else 0)
             if folder:
                 folder.update(skipped=self._skipped)
-            return replace(trial, skipped=str(error), sent=self._skipped[part][1])
+            return replace(
+                trial, skipped=Note(str(error), "unsupported"), sent=self._skipped[part][1]
+            )
 
     def _titled(self, trial: Trial) -> Trial:
         def key(own: Trial) -> tuple[str, ...]:
@@ -140,18 +157,20 @@ class CompareRun:
         return sent
 
     def _save(self, comparison: Comparison, folder: RunFolder, given: dict[str, Any]) -> None:
-        summary = comparison.summary()
+        table = comparison.table()
         folder.write_rows(
-            {key: value for key, value in trial.items() if key != "success_interval"}
-            for trial in summary["trials"]
+            dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)
         )
+        used = next(trial.result.settings for trial in self.trials if trial.result)
+        given = given | {key: used[key] for key in ("criterion", "mask")}
         lines = [line for case in worst_cases(self.trials) for line in case.by_image()]
         folder.write_rows(lines, "worst-case.csv")
         folder.update(
             models=[model.describe() for model, _ in self.subjects],
             images=self.subjects[0][1].describe(),
             settings=asdict(self.settings) | asdict(self.engine) | given,
-            summary=summary,
+            summary=comparison.summary(),
+            needs_python=self.needs_python,
         )
 
 

@@ -21,7 +21,12 @@ from evo_attack.oracle.statistics import Recorder
 from evo_attack.results.fooling import Fooled
 from evo_attack.storage.checkpoints import Checkpoint
 from evo_attack.storage.folder import RunFolder
-from evo_attack.storage.identity import code_identity, customise_identity, model_identity
+from evo_attack.storage.identity import (
+    code_identity,
+    customise_identity,
+    model_identity,
+    own_code_identity,
+)
 from evo_attack.storage.journal import recorder_for
 from evo_attack.storage.probes import check_same_model
 from evo_attack.storage.tables import save_fooled
@@ -88,6 +93,7 @@ def _start(
             "classes": classes,
             "device": executor.device.type,
             **customise_identity(task.customise),
+            **own_code_identity(task.encoding),
         }
         folder.begin(
             model=model_identity(model),
@@ -110,7 +116,7 @@ def _start(
 
     def finish() -> Fooled:
         fooled, stats, state = wait()
-        fooled = replace(fooled, overhead=stats.then(checks).overhead)
+        fooled = replace(fooled, overhead=stats.then(checks).overhead, names=model.classes)
         if folder and folder.finished:
             seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()
             fooled = replace(
@@ -120,8 +126,13 @@ def _start(
         elif folder:
             Checkpoint(folder).save(*state)
             fooled = replace(fooled, folder=folder.path)
-            folder.update(model=model.describe() | stats.about_model())
-            save_fooled(fooled, model.classes, folder)
+            needs_python = bool(task.customise) or not task.encoding.built_in
+            folder.update(
+                model=model.describe() | stats.about_model(),
+                class_names=model.class_names,
+                needs_python=needs_python,
+            )
+            save_fooled(fooled, folder)
         recorder.remove()
         return fooled
 

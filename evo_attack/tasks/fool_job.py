@@ -2,11 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import torch
-from deap.base import Toolbox
 from deap.tools import Logbook
 from torch import Generator, Tensor
 
@@ -15,15 +13,17 @@ from evo_attack.data.classes import NONE
 from evo_attack.data.image_format import Shape
 from evo_attack.errors import InputError, ModelError, QueriesExhausted
 from evo_attack.evolve.archive_evaluator import ArchiveEvaluator
-from evo_attack.evolve.evaluator import REPEATS, REPEATS_TO_FOOL
 from evo_attack.evolve.search import evolve
+from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors.jobs import JobContext
-from evo_attack.fooling.encodings import Encoding
+from evo_attack.fooling.encodings import Direct, Encoding
 from evo_attack.fooling.map_elites import MapElites
 from evo_attack.oracle.counting import UNLIMITED, Oracle
 from evo_attack.oracle.statistics import QueryStats
 from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.results.base import Note
 from evo_attack.results.fooling import Fooled
+from evo_attack.results.notes import FOOLING_NOTES
 from evo_attack.settings import EngineSettings, FoolingLimits
 from evo_attack.storage.checkpoints import Checkpoint, State, prefixed, under
 from evo_attack.storage.journal import Journal
@@ -39,7 +39,7 @@ class FoolingTask:
     classes: Tensor | None
     limits: FoolingLimits
     engine: EngineSettings
-    customise: Callable[[Toolbox], None] | None
+    customise: Customise | None
     seed: int = 0
     saved: State | None = None
 
@@ -66,9 +66,7 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
         MapElites(evaluator, task.encoding),
         Checkpoint(journal.folder if journal else None),
     )
-    toolbox = search.make_toolbox()
-    if task.customise:
-        task.customise(toolbox)
+    toolbox = search.make_toolbox(task.customise)
     if task.saved:
         _restore(task.saved, evaluator, history)
 
@@ -108,7 +106,7 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
         queries=oracle.answered,
         overhead=stats.overhead,
         history=history,
-        genomes=elites.to("cpu") if isinstance(elites, cppn.Population) else None,
+        genomes=None if isinstance(task.encoding, Direct) else elites.to("cpu"),
         encoding=task.encoding,
         settings=used,
         notes=_notes(evaluator),
@@ -143,17 +141,13 @@ def _restore(saved: State, evaluator: ArchiveEvaluator, history: Logbook) -> Non
         )
 
 
-def _notes(evaluator: ArchiveEvaluator) -> list[str]:
-    notes = {
-        "Some images got NaN or infinite scores, and were discarded.": evaluator.saw_invalid,
-        "max_queries ran out before some images were confirmed as fooling.": evaluator.cut_off,
-        "The model gives only labels, so there is no confidence to reach or to report.": (
-            not evaluator.oracle.graded
-        ),
-        "The scores never moved, so the search was blind. The model may be constant, or its "
-        "answers rounded or reduced to a label.": not evaluator.moved,
-        "The model's answers to the same image vary, as if at random. Each confidence is what "
-        f"{REPEATS_TO_FOOL} of {REPEATS} repeats reached, or the lowest if the budget allowed "
-        "fewer.": evaluator.oracle.varies,
+def _notes(evaluator: ArchiveEvaluator) -> list[Note]:
+    oracle = evaluator.oracle
+    holding = {
+        "invalid": evaluator.saw_invalid,
+        "cut_off": evaluator.cut_off,
+        "labels_only": not oracle.graded,
+        "flat": not evaluator.moved,
+        "answers_vary": oracle.varies,
     }
-    return [note for note, applies in notes.items() if applies]
+    return [Note(FOOLING_NOTES[code], code) for code, holds in holding.items() if holds]

@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from evo_attack.criteria import Goal, TargetClass, WrongClass
+from evo_attack.criteria import Goal
 from evo_attack.data.classes import NONE, require_known
 from evo_attack.data.source import ImageSource, Subset
 from evo_attack.data.targets import Targets
 from evo_attack.errors import InputError, QueriesExhausted
+from evo_attack.evolve.attack_evaluator import goals_for
 from evo_attack.evolve.search import Search
 from evo_attack.executors.jobs import Executor, InProcess
 from evo_attack.executors.progress import Progress
@@ -46,6 +47,8 @@ class PatchRun(AttackRun):
             raise InputError("A universal patch has one target class for all images, or none.")
         self.source = Subset(everything, range(1, len(everything), 2))
         self.targets = Targets.given(target, self.source, self.model.classes)
+        self._seen_masks = None if self.masks is None else self.masks[::2]
+        self.masks = None if self.masks is None else self.masks[1::2]
         self._seen, self._target = Subset(everything, range(0, len(everything), 2)), target
 
     def prepare(self, executor: Executor, folder: RunFolder | None) -> Callable[..., Search]:
@@ -65,11 +68,10 @@ class PatchRun(AttackRun):
                 max_queries=self._unpromised(),
                 recorder=recorder_for(folder, "patch", answers=False),
                 earlier=QueryStats(**values["tally"]),
+                reads_classes=self.criterion.reads_classes,
             )
             try:
-                state, curve, steep = self._train(
-                    oracle, self._seen, self._target, state, checkpoint
-                )
+                state, curve, steep = self._train(oracle, state, checkpoint)
             except QueriesExhausted:
                 raise InputError(
                     f"max_queries ran out after {oracle.sent:,} queries, before the patch was "
@@ -89,12 +91,7 @@ class PatchRun(AttackRun):
         return TrainedPatch(self._image, curve)
 
     def _train(
-        self,
-        oracle: Oracle,
-        seen: ImageSource,
-        target: int | None,
-        state: dict[str, Tensor],
-        checkpoint: Checkpoint,
+        self, oracle: Oracle, state: dict[str, Tensor], checkpoint: Checkpoint
     ) -> tuple[dict[str, Tensor], list[tuple[float, int, int]], bool]:
         def on_step(step: int) -> None:
             oracle.write_off("training the patch")
@@ -108,52 +105,57 @@ class PatchRun(AttackRun):
         generator = torch.Generator(oracle.device).manual_seed(seed)
         oracle.open(1, UNLIMITED)
         with private_global_generators(seed):
-            images, goal, _ = _with_goals(oracle, seen, MOST_TRAINING_IMAGES, target)
+            images, masks, goal, _ = self._with_goals(
+                oracle, self._seen, self._seen_masks, MOST_TRAINING_IMAGES
+            )
             patch = train_patch(
                 method.area,
                 method.steps,
                 method.images_per_step,
                 oracle,
                 images,
+                masks,
                 goal,
                 generator,
                 state,
                 on_step,
             )
             oracle.write_off("training the patch")
-            curve = self._curve(oracle, patch, target, generator)
+            curve = self._curve(oracle, patch, generator)
             oracle.write_off("trying other areas")
         return {"patch": patch}, curve, bool(state["exp_avg_sq"].any())
 
     def _curve(
-        self, oracle: Oracle, patch: Tensor, target: int | None, generator: torch.Generator
+        self, oracle: Oracle, patch: Tensor, generator: torch.Generator
     ) -> list[tuple[float, int, int]]:
-        images, goal, attackable = _with_goals(oracle, self.source, MOST_CURVE_IMAGES, target)
+        images, masks, goal, attackable = self._with_goals(
+            oracle, self.source, self.masks, MOST_CURVE_IMAGES
+        )
+        masks = None if masks is None else masks[attackable]
         images, goal = images[attackable], goal[attackable]
         curve = []
         for area in (self.method.area * multiple for multiple in CURVE_AREAS if len(images)):
-            patched = pasted_at(area, patch, images, generator)
+            patched = pasted_at(area, patch, images, generator, masks)
             answers = oracle.ask(patched)
             fooled = answers.valid & (goal.margin(answers.scores) > 0)
             curve.append((round(area, 6), int(fooled.sum()), len(images)))
         return curve
 
-
-def _with_goals(
-    oracle: Oracle, source: ImageSource, most: int, target: int | None
-) -> tuple[Tensor, Goal, Tensor]:
-    """Images on the device, their goals, and which of them there is anything to attack in."""
-    images, labels = source.take(source.sample(most))
-    images = images.to(oracle.device)
-    clean = oracle.ask(images)
-    predicted = clean.predicted
-    labels = predicted.clamp(min=0) if labels is None else labels.to(oracle.device)
-    targets = torch.full_like(labels, NONE if target is None else target)
-    require_known(labels.maximum(targets), oracle.classes, "The labels or the target")
-    goal = Goal.of(
-        WrongClass() if target is None else TargetClass(), clean, labels=labels, targets=targets
-    )
-    return images, goal, (predicted == labels) & (targets != labels)
+    def _with_goals(
+        self, oracle: Oracle, source: ImageSource, masks: Tensor | None, most: int
+    ) -> tuple[Tensor, Tensor | None, Goal, Tensor]:
+        """A sample on the device, its masks and goals, and where there is anything to attack."""
+        chosen, device = source.sample(most), oracle.device
+        images, labels = source.take(chosen)
+        clean = oracle.ask(images := images.to(device))
+        labels = clean.predicted if labels is None else labels.to(device)
+        targets = torch.full_like(labels, NONE if self._target is None else self._target)
+        if oracle.reads_classes:
+            require_known(labels.maximum(targets), oracle.classes, "The labels or the target")
+        index = source.place_among_given(labels.new_tensor(chosen))
+        goal = goals_for(oracle, self.criterion, clean, labels, targets=targets, index=index)
+        attackable = goal.is_right(clean) & ((targets != labels) | (targets == NONE))
+        return images, None if masks is None else masks[chosen].to(device), goal, attackable
 
 
 def _with_transparency(patch: Tensor) -> Tensor:

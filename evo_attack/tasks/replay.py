@@ -1,7 +1,6 @@
 """A finished run's saved images, tried on another model."""
 
 import io
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,45 +13,9 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.oracle.counting import Oracle
 from evo_attack.randomness import private_global_generators
-from evo_attack.results.attack import mean_or_none
-from evo_attack.results.formatting import wilson_interval
+from evo_attack.results.replay import Replayed
 from evo_attack.settings import EngineSettings
 from evo_attack.storage.folder import RunFolder
-
-
-@dataclass(frozen=True, eq=False)
-class Replayed:
-    """Parallel (N,) columns, one row per saved image that fooled the first model.
-
-    Attributes:
-        eligible: False where this model is wrong on an attack's original to begin with.
-        success: Whether the image still meets its goal.
-        predicted: With `confidence`, this model's answer to the image.
-    """
-
-    files: list[str]
-    eligible: Tensor
-    success: Tensor
-    predicted: Tensor
-    confidence: Tensor
-    model: str
-    jpeg: int | None
-    queries: int
-
-    def summary(self) -> dict[str, Any]:
-        fooled, eligible = int(self.success.sum()), int(self.eligible.sum())
-        return {
-            "model": self.model,
-            "jpeg": self.jpeg,
-            "images": len(self.files),
-            "eligible": eligible,
-            "fooled": fooled,
-            "success_rate": fooled / eligible if eligible else None,
-            "success_interval": wilson_interval(fooled, eligible),
-            "mean_confidence": mean_or_none(self.confidence[self.success]),
-            "errors": int((self.predicted < 0).sum()),
-            "queries": self.queries,
-        }
 
 
 def run_replay(
@@ -65,6 +28,10 @@ def run_replay(
     record = folder.record()
     if record["kind"] not in ("attack", "fooling") or "model" not in record:
         raise InputError(f"{folder.path} holds no attack or fooling images to replay.")
+    if record["settings"].get("criterion"):
+        raise InputError(
+            f"A replay judges by the top class, and the run in {folder.path} had another criterion."
+        )
     is_attack = record["kind"] == "attack"
     if is_attack:
         rows = [row for row in folder.rows() if row["adversarial"]]

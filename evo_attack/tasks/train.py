@@ -21,6 +21,7 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import Session, choose_device
 from evo_attack.oracle.answers import OutputKind
 from evo_attack.randomness import derived_seed, private_global_generators
+from evo_attack.results.base import Note, notes_of
 from evo_attack.results.training import Trained
 from evo_attack.storage.checkpoints import Checkpoint, prefixed, under
 from evo_attack.storage.folder import RunFolder
@@ -226,7 +227,7 @@ class TrainingRun:
             saved = folder.record()
             folder.require_unchanged(saved.get("files", {}))
             seconds = saved["summary"]["seconds"]
-            notes = saved["summary"]["notes"] + folder.read_back_notes()
+            notes = notes_of(saved["summary"]) + folder.read_back_notes()
         elif folder:
             notes += self._save_model(folder)
         # Its spec names the weights that it started from, which workers must not load in its place.
@@ -246,7 +247,7 @@ class TrainingRun:
             )
         return trained
 
-    def _save_model(self, folder: RunFolder) -> list[str]:
+    def _save_model(self, folder: RunFolder) -> list[Note]:
         """A note, if only the weights could be saved."""
         save_file({name: v.contiguous() for name, v in self.best.items()}, folder.file(WEIGHTS))
         folder.write_rows(self.history, "history.csv")
@@ -256,23 +257,31 @@ class TrainingRun:
             raise
         except Exception as error:
             return [
-                f"torch.export cannot trace this network ({described(error)[:200]}), so "
-                "there is no model.pt2. Load weights.safetensors in a file.py:factory."
+                Note(
+                    f"torch.export cannot trace this network ({described(error)[:200]}), so "
+                    "there is no model.pt2. Load weights.safetensors in a file.py:factory.",
+                    "not_exported",
+                )
             ]
         return []
 
 
-def _notes(history: Logbook, best_epoch: int, method: Training) -> list[str]:
+def _notes(history: Logbook, best_epoch: int, method: Training) -> list[Note]:
     notes, best, last = [], history[best_epoch - 1], history[-1]
     if leaking := [line for line in history if line["fgsm_accuracy"] > line["clean_accuracy"]]:
         notes.append(
-            "Label leaking in epoch {epoch}: accuracy under FGSM ({fgsm_accuracy:.1%}) was above "
-            "clean accuracy ({clean_accuracy:.1%}). Judge by PGD ({pgd_accuracy:.1%}).".format(
-                **leaking[-1]
+            Note(
+                "Label leaking in epoch {epoch}: accuracy under FGSM ({fgsm_accuracy:.1%}) was "
+                "above clean accuracy ({clean_accuracy:.1%}). Judge by PGD "
+                "({pgd_accuracy:.1%}).".format(**leaking[-1]),
+                "label_leaking",
             )
         )
     if method.mode != "plain" and last["pgd_accuracy"] < best["pgd_accuracy"] / 2:
         notes.append(
-            f"Accuracy under PGD collapsed after epoch {best_epoch}, whose weights were kept."
+            Note(
+                f"Accuracy under PGD collapsed after epoch {best_epoch}, whose weights were kept.",
+                "collapsed",
+            )
         )
     return notes

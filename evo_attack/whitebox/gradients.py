@@ -1,13 +1,12 @@
 """Gradients with respect to images, counted and batched by the oracle like any query."""
 
 from collections.abc import Callable
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from evo_attack.criteria import Goal
-from evo_attack.errors import ModelError, NoGradients, is_out_of_memory
+from evo_attack.errors import InputError, ModelError, NoGradients, is_out_of_memory
 from evo_attack.evolve.attack_evaluator import AttackEvaluator, Measure, Render
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.answers import Answers
@@ -17,37 +16,52 @@ Objective = Callable[[Tensor, slice], Tensor]
 """Maps the scores of a slice of the images to one value each, higher being nearer the goal."""
 
 
+def with_graph(score: Score, inputs: Tensor, then: Callable[[Tensor], object]) -> Tensor:
+    """The outputs for inputs that require a gradient. `then` gets them while they have a graph."""
+    try:
+        with torch.enable_grad():
+            outputs = score(inputs)
+            if outputs.requires_grad:
+                then(outputs)
+    except RuntimeError as error:
+        # Torch has no class of error for this.
+        if is_out_of_memory(error) or "grad" not in str(error):
+            raise ModelError(str(error)) from error
+        raise NoGradients(f"the model refuses them ({error.__cause__ or error})") from error
+    # A constant model has no graph either, and its zero gradient is the truth.
+    if not outputs.requires_grad and (outputs != outputs[0]).any():
+        raise NoGradients("the model's outputs carry none")
+    return outputs.detach()
+
+
 def differentiate(
     oracle: Oracle, images: Tensor, rows: Tensor, objective: Objective
 ) -> tuple[Answers, Tensor]:
     """The answers to uint8 or [0, 1] images, and the objective's gradient on the [0, 1] scale."""
     gradient = torch.zeros_like(images, dtype=torch.float32)
 
-    @torch.enable_grad()
     def with_backward_pass(score: Score, batch: Tensor, start: int) -> Tensor:
         part = slice(start, start + len(batch))
         inputs = (batch / 255 if batch.dtype == torch.uint8 else batch.detach()).requires_grad_()
-        try:
-            outputs = score(inputs)
-            if outputs.requires_grad:
-                total = objective(oracle.read(outputs).scores, part).sum()
-                gradient[part] = torch.autograd.grad(total, inputs, materialize_grads=True)[0]
-        except RuntimeError as error:
-            if is_out_of_memory(error) or "grad" not in str(error):
-                raise ModelError(str(error)) from error
-            raise NoGradients(f"the model refuses them ({error.__cause__ or error})") from error
-        # A constant model has no graph either, and its zero gradient is the truth.
-        if not outputs.requires_grad and (outputs != outputs[0]).any():
-            raise NoGradients("the model's outputs carry none")
-        return outputs.detach()
+
+        def backward(outputs: Tensor) -> None:
+            total = objective(oracle.read(outputs).scores, part).sum()
+            if not total.requires_grad:
+                raise NoGradients("the criterion carries none")
+            gradient[part] = torch.autograd.grad(total, inputs, materialize_grads=True)[0]
+
+        return with_graph(score, inputs, backward)
 
     answers = oracle.read(oracle.outputs(images, rows, with_backward_pass))
     return answers, gradient.nan_to_num_(0, 0, 0)
 
 
-def is_steep(gradient: Tensor) -> Tensor:
-    """Per image, whether any of its gradient is not zero."""
-    return gradient.flatten(1).abs().amax(1) > 0
+def usable_gradient(evaluator: AttackEvaluator, rows: Tensor, gradient: Tensor) -> Tensor:
+    """The part of it that lies within the mask. It is noted as evidence."""
+    if evaluator.masks is not None:
+        gradient = gradient * evaluator.masks[rows]
+    evaluator.evidence.add_gradients(rows, gradient.flatten(1).abs().amax(1) > 0)
+    return gradient
 
 
 def granted_one_each(evaluator: AttackEvaluator) -> Tensor:
@@ -62,14 +76,13 @@ def evaluate_with_gradient(
     """The (active, 1) fitness of one genome per search, and the gradient at its 8-bit candidate."""
     asked = granted_one_each(evaluator)
     rows = evaluator.active[asked]
-    candidates, goal = render(evaluator.images[rows], genes[asked]), evaluator.goals[rows]
+    candidates, goal = evaluator.candidates(rows, genes[asked], render), evaluator.goals[rows]
     answers, gradient = differentiate(
         evaluator.oracle, candidates, rows, lambda s, part: objective(goal[part], s)
     )
-    evaluator.consider(candidates, rows, answers)
-    evaluator.evidence.add_gradients(rows, is_steep(gradient))
     fitness = torch.full((len(genes), 1), -torch.inf, device=genes.device)
-    fitness[asked, 0] = goal.fitness(answers.scores).float().where(answers.valid, -torch.inf)
+    fitness[asked, 0] = evaluator.consider(candidates, rows, answers, goal)
+    gradient = usable_gradient(evaluator, rows, gradient)
     if len(asked) < len(genes):
         gradient = gradient.new_zeros(len(genes), *gradient.shape[1:]).index_copy_(
             0, asked, gradient
@@ -78,14 +91,26 @@ def evaluate_with_gradient(
 
 
 class GradientSearch(AttackSearch):
-    """A genome is a [0, 1] image, one per search and generation. Its answer brings `gradient`."""
+    """A search for a method that `needs_gradients`. A subclass gives `generate` and `update`.
 
-    per_search: ClassVar[tuple[str, ...]] = ("originals",)
+    A genome is a [0, 1] image, and `generate` returns one per search: (searches, 1, C, H, W). It is
+    rounded to 8 bits and asked about. Call `evaluator.end_searches()` after the last step.
+
+    Attributes:
+        originals: (searches, C, H, W), in [0, 1].
+        gradient: The same shape: that of the criterion's loss, at the latest candidates.
+    """
+
+    per_search: tuple[str, ...] = ("originals",)
     has_an_end = True
     objective = staticmethod(Goal.loss)
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
+        if not evaluator.gradients:
+            raise InputError(
+                "A method whose search takes gradients must set needs_gradients = True."
+            )
         self.originals = evaluator.originals / 255
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:

@@ -15,7 +15,12 @@ from torch import Tensor
 
 from evo_attack.criteria import log_odds
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.whitebox.gradients import GradientSearch, differentiate, granted_one_each, is_steep
+from evo_attack.whitebox.gradients import (
+    GradientSearch,
+    differentiate,
+    granted_one_each,
+    usable_gradient,
+)
 from evo_attack.whitebox.least_change import LeastChange, Question, Reply
 
 MOST_RIVALS = 9
@@ -26,14 +31,17 @@ class BoxConstrained(GradientSearch):
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
         goal, scores = evaluator.goal, evaluator.clean.scores[evaluator.active]
-        if goal.targeted:
-            rivals = goal.targets[:, None]
+        if not goal.by_top_class:  # there is no class to aim at, so it aims at the margin
+            rivals, gaps = (
+                torch.zeros_like(evaluator.active)[:, None],
+                -goal.margin(scores)[:, None],
+            )
         else:
             others = scores.scatter(1, goal.labels[:, None], -torch.inf)
             rivals = others.topk(min(MOST_RIVALS, scores.shape[1] - 1)).indices
-        gaps = (scores.amax(1, keepdim=True) - scores.gather(1, rivals)).clamp(
-            1e-3 * evaluator.unit
-        )
+            rivals = goal.targets[:, None] if goal.targeted else rivals
+            gaps = scores.amax(1, keepdim=True) - scores.gather(1, rivals)
+        gaps = gaps.clamp(1e-3 * evaluator.unit)
         budgets = evaluator.oracle.remaining(evaluator.active) - evaluator.reserve
         originals = self.originals.flatten(1).double().cpu().numpy()
         self._workers = [greenlet(self._work) for _ in originals]
@@ -59,24 +67,22 @@ class BoxConstrained(GradientSearch):
         rows, images = evaluator.active[asked], genes[asked, 0]
         aims = torch.tensor([q.target for q in questions], device=device)
         softness = torch.tensor([q.softness for q in questions], device=device)[:, None]
-        confidence = evaluator.goals.confidence
+        goal, confidence = evaluator.goals[rows], evaluator.goals.confidence
 
         def objective(scores: Tensor, part: slice) -> Tensor:
             """Minus the cross-entropy of sharpened scores; at its knee, the goal is just met."""
-            if confidence is None:
+            if confidence is None and goal.by_top_class:
                 return F.logsigmoid(log_odds(scores / softness[part], aims[part]))
             return F.logsigmoid(lead(scores, part) / softness[part, 0])
 
         def lead(scores: Tensor, part: slice) -> Tensor:
             if confidence is None:
-                return evaluator.goals[rows[part]].margin(scores)
+                return goal[part].margin(scores)
             return log_odds(scores, aims[part]) - math.log(max(confidence / (1 - confidence), 1))
 
         answers, gradient = differentiate(evaluator.oracle, images, rows, objective)
-        evaluator.evidence.add_gradients(rows, is_steep(gradient))
-        evaluator.evidence.add_answers(
-            rows, evaluator.goals[rows].margin(answers.scores), answers.valid
-        )
+        gradient = usable_gradient(evaluator, rows, gradient)
+        evaluator.note_answers(rows, answers, goal, goal.margin(answers.scores))
         everything = slice(None)
         # A lead within the model's rounding might not survive the confirming query.
         least_lead = evaluator.oracle.rounding * evaluator.unit
@@ -88,7 +94,7 @@ class BoxConstrained(GradientSearch):
         if final := [place for place, question in enumerate(questions) if question.final]:
             offered = torch.tensor(final, device=device)
             candidates = self.toolbox.render(evaluator.images[rows[offered]], images[offered])
-            evaluator.consider(candidates, rows[offered], answers[offered])
+            evaluator.consider(candidates, rows[offered], answers[offered], goal[offered])
             ran_low = torch.tensor([questions[place].ran_low for place in final], device=device)
             # Its line searches need answers that repeat, and it must end on an image that fools.
             evaluator.evidence.cut_short[rows[offered]] = (

@@ -41,6 +41,8 @@ class FastGradientSign(GradientSearch):
     @staticmethod
     def objective(goal: Goal, scores: Tensor) -> Tensor:
         """The published cross-entropy, until single precision has nothing left of it."""
+        if not goal.by_top_class:
+            return goal.loss(scores)
         scores = goal.sharpened(scores).where(
             goal.sharpness[:, None] > USUAL_SPREAD / NARROW, scores
         )

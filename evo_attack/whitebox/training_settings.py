@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from evo_attack.errors import InputError, require_choice, require_integer
-from evo_attack.threats import Amount, parse_amount, parse_eps
+from evo_attack.errors import InputError, parse_amount, require_choice, require_integer
+from evo_attack.threats import Amount, parse_eps
 
 Mode = Literal["plain", "mixed", "minmax", "fast"]
 
@@ -30,6 +30,13 @@ class Training:
         held_out: How many images are kept back to judge each epoch. By default a tenth, up
             to 1,000.
         judging_steps: The steps of the PGD that judges.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> ea.Training("fast", eps="51/255").eps
+        0.2
     """
 
     mode: Mode = "minmax"

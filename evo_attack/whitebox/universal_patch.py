@@ -14,6 +14,7 @@ from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import integers, uniform
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.counting import Oracle
+from evo_attack.proposals.places import patch_places
 from evo_attack.whitebox.gradients import differentiate
 
 GREATEST_TURN = math.radians(22.5)
@@ -24,12 +25,17 @@ TRAINING_AREAS = (0.75, 1.2)
 LEARNING_RATE = 0.15
 
 
-def paste(patch: Tensor, images: Tensor, areas: Tensor, generator: Generator) -> Tensor:
+def paste(
+    patch: Tensor, images: Tensor, areas: Tensor, generator: Generator, mask: Tensor | None
+) -> Tensor:
     """A (C, side, side) patch on each [0, 1] image, at a random place, turn and lighting."""
     count, _, height, width = images.shape
     down, across, turn, brightness, contrast = uniform(generator, 5, count, 1, 1)
     covered = (areas * height * width).view(count, 1, 1)
     radius = (covered / math.pi).sqrt()
+    if mask is not None:
+        side = min(math.ceil(2 * float(radius.max())), height, width)
+        down, across = patch_places(mask, side, generator).T[:, :, None, None]
     rows = torch.arange(height, device=images.device)[:, None] + 0.5
     columns = torch.arange(width, device=images.device) + 0.5
     y = (rows - radius - down * (height - 2 * radius)) / radius
@@ -45,14 +51,17 @@ def paste(patch: Tensor, images: Tensor, areas: Tensor, generator: Generator) ->
     )
     gain, offset = (LIGHTING * (2 * draw[:, None] - 1) for draw in (contrast, brightness))
     lit = ((laid - 0.5) * (1 + gain) + 0.5 + offset).clamp(0, 1)
-    return lit.where((reach < edge[:, :, None])[:, None], images)
+    inside = (reach < edge[:, :, None])[:, None]
+    return lit.where(inside if mask is None else inside & mask, images)
 
 
-def pasted_at(area: float, patch: Tensor, images: Tensor, generator: Generator) -> Tensor:
+def pasted_at(
+    area: float, patch: Tensor, images: Tensor, generator: Generator, mask: Tensor | None = None
+) -> Tensor:
     """`paste` for uint8 images, and one area."""
     areas = torch.full((len(images),), area, dtype=torch.float64, device=images.device)
     areas = (areas * images[0, 0].numel()).floor().add(0.5).div(images[0, 0].numel()).float()
-    return paste(patch, images / 255, areas, generator).mul(255).round().to(torch.uint8)
+    return paste(patch, images / 255, areas, generator, mask).mul(255).round().to(torch.uint8)
 
 
 def train_patch(
@@ -61,6 +70,7 @@ def train_patch(
     images_per_step: int,
     oracle: Oracle,
     images: Tensor,
+    mask: Tensor | None,
     goal: Goal,
     generator: Generator,
     state: dict[str, Tensor],
@@ -88,7 +98,13 @@ def train_patch(
         chosen = integers(generator, len(images), images_per_step)
         areas = least + (most - least) * uniform(generator, len(chosen))
         with torch.enable_grad():
-            patched = paste(patch, images[chosen] / 255, areas, generator)
+            patched = paste(
+                patch,
+                images[chosen] / 255,
+                areas,
+                generator,
+                mask if mask is None else mask[chosen],
+            )
         nearness = partial(_nearness, goal[chosen])
         _, gradient = differentiate(oracle, patched, torch.zeros_like(chosen), nearness)
         slopes = list(torch.autograd.grad(patched, patch, gradient))
@@ -120,7 +136,9 @@ class PatchTrial(AttackSearch):
         evaluator.evidence.add_preparation(steep)
 
     def generate(self) -> Tensor:
-        return pasted_at(self.area, self.patch, self.evaluator.originals, self.generator)[:, None]
+        return pasted_at(
+            self.area, self.patch, self.evaluator.originals, self.generator, self.evaluator.mask
+        )[:, None]
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         return genes

@@ -7,7 +7,8 @@ from deap import cma
 
 import evo_attack as ea
 from evo_attack.blackbox.l2 import onto_sphere
-from tests.toys import Linear, best_pixel_margins, random_images
+from evo_attack.testing.toys import Linear, random_images
+from tests.optima import best_pixel_margins
 
 MIDDLE = random_images(40) // 2 + 64
 

@@ -3,7 +3,8 @@ import torch
 
 import evo_attack as ea
 from evo_attack.proposals.painting import paint
-from tests.toys import Linear, best_pixel_margins, random_images
+from evo_attack.testing.toys import Linear, random_images
+from tests.optima import best_pixel_margins
 
 
 @pytest.mark.parametrize(

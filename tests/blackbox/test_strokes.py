@@ -4,7 +4,7 @@ import torch
 from evo_attack.blackbox.l2 import onto_sphere
 from evo_attack.proposals import strokes as columns
 from evo_attack.proposals.strokes import Strokes
-from tests.toys import random_images
+from evo_attack.testing.toys import random_images
 
 SHAPE = (3, 12, 20)
 

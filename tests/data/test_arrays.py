@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import evo_attack as ea
-from tests.toys import Linear, random_images
+from evo_attack.testing.toys import Linear, random_images
 
 IMAGES = random_images(5, (3, 6, 8))
 GREY = IMAGES[:, :1]

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import evo_attack as ea
-from tests.toys import Linear, convolutional, random_images
+from evo_attack.testing.toys import Linear, convolutional, random_images
 
 RGB = random_images(1)[0].permute(1, 2, 0).numpy()
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import evo_attack as ea
 from evo_attack.data.pictures import save_png
-from tests.toys import Linear
+from evo_attack.testing.toys import Linear
 
 LABELS = torch.arange(4).repeat_interleave(torch.tensor([50, 30, 15, 5]))
 # Each image holds its own place.

@@ -9,7 +9,7 @@ from PIL import Image
 import cppn
 import evo_attack as ea
 from evo_attack.storage.folder import RunFolder
-from tests.toys import SHAPE, Linear, convolutional
+from evo_attack.testing.toys import SHAPE, Linear, convolutional
 
 each_encoding = pytest.mark.parametrize(
     "encoding", [ea.Direct(), ea.CPPN(), ea.Direct.paper(), ea.CPPN.paper(30)], ids=str

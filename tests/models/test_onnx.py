@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import evo_attack as ea
+from evo_attack.testing.toys import Linear, random_images, same_results
 from tests.servers.onnx_models import export_linear
-from tests.toys import Linear, random_images, same_results
 
 
 @pytest.mark.parametrize(

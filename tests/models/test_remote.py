@@ -13,8 +13,8 @@ import evo_attack as ea
 from evo_attack.models.remote import connection
 from evo_attack.models.remote.connection import Message
 from evo_attack.storage.folder import RunFolder
+from evo_attack.testing.toys import SHAPE, Linear, random_images, same_results
 from tests.servers.fake import NAMES, FakeServer
-from tests.toys import SHAPE, Linear, random_images, same_results
 
 IMAGES = random_images(12)
 QUICK = {"rate": 10_000, "first_wait": 0.002}

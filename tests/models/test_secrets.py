@@ -7,8 +7,8 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 import evo_attack as ea
+from evo_attack.testing.toys import random_images
 from tests.servers.fake import FakeServer
-from tests.toys import random_images
 
 TOKEN = "Zq7+Xw/9&Kp<Lm2Vb8Ty=="
 ECHOES = {

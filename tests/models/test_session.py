@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import evo_attack as ea
-from tests.toys import Linear, convolutional, random_images, same_results
+from evo_attack.testing.toys import Linear, convolutional, random_images, same_results
 
 IMAGES = random_images(8)
 

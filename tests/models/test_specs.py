@@ -9,7 +9,7 @@ from PIL import Image
 
 import evo_attack as ea
 from evo_attack.models.session import open_session
-from tests.toys import convolutional, random_images
+from evo_attack.testing.toys import convolutional, random_images
 
 FACTORIES = """
 import torch

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import evo_attack as ea
-from tests.toys import Linear, convolutional, random_images, same_results
+from evo_attack.testing.toys import Linear, convolutional, random_images, same_results
 
 IMAGES = random_images()
 

@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 import evo_attack as ea
 from evo_attack.data.pictures import save_png
 from evo_attack.storage.folder import RunFolder
-from tests.toys import SHAPE, Linear, convolutional, random_images
+from evo_attack.testing.toys import SHAPE, Linear, convolutional, random_images
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$\\frac{$", "[red]../x"]
 

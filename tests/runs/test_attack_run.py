@@ -10,7 +10,7 @@ import evo_attack as ea
 from evo_attack.data.pictures import save_png
 from evo_attack.results.formatting import wilson_interval
 from evo_attack.storage.folder import RunFolder
-from tests.toys import Linear, random_images, same_results
+from evo_attack.testing.toys import Linear, random_images, same_results
 
 
 def test_ten_images_two_wrong_four_fooled():
@@ -53,7 +53,9 @@ def test_accuracy_near_chance_is_flagged_before_the_budget_is_spent():
         {"budget": 1.5},
         {"seed": -1},
         {"confidence": 99},
-        {"access": "top3"},
+        {"access": "top0"},
+        {"criterion": "top"},
+        {"mask": "1,2,3"},
         {"batch_size": 0},
         {"limit": 0},
         {"method": "pixel"},

@@ -12,8 +12,8 @@ from distributed import Client, LocalCluster
 import evo_attack as ea
 from evo_attack.oracle.statistics import LOST
 from evo_attack.storage import checkpoints
+from evo_attack.testing.toys import SHAPE, Linear, random_images, same_results
 from tests.servers.fake import FakeServer
-from tests.toys import SHAPE, Linear, random_images, same_results
 
 IMAGES = random_images(20)
 LOCAL = {
@@ -71,7 +71,7 @@ def test_a_served_model_keeps_its_spec_under_another_name(scheduler):
 def test_each_worker_loads_the_model_once(scheduler, tmp_path):
     log = tmp_path / "loads"
     (tmp_path / "net.py").write_text(
-        "import os\nfrom tests.toys import Linear\nprint(os.getpid(), "
+        "import os\nfrom evo_attack.testing.toys import Linear\nprint(os.getpid(), "
         f"file=open({str(log)!r}, 'a'), flush=True)"
     )
     attack(f"{tmp_path}/net.py:Linear", scheduler=scheduler)

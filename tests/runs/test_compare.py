@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import evo_attack as ea
-from tests.toys import Linear, random_images
+from evo_attack.testing.toys import Linear, random_images
 
 IMAGES = random_images(24)
 LINF = ea.Threats("linf", linf=["2/255", "8/255"])

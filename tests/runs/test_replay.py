@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import evo_attack as ea
-from tests.toys import SHAPE, Linear, random_images
+from evo_attack.testing.toys import SHAPE, Linear, random_images
 
 
 @pytest.fixture(params=[None, "random"])

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import random
@@ -18,7 +19,7 @@ from evo_attack.oracle.statistics import LOST
 from evo_attack.storage import checkpoints
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.probes import CAUSE
-from tests.toys import SHAPE, Linear, random_images, same_results
+from evo_attack.testing.toys import SHAPE, Linear, random_images, same_results
 
 IMAGES = random_images(12)
 ROOT = Path(__file__).parents[2]
@@ -49,18 +50,26 @@ class Failing(Linear):
 def test_an_interrupted_attack_goes_on_to_the_same_result(
     tmp_path, monkeypatch, method, share, error
 ):
-    monkeypatch.setattr(checkpoints, "INTERVAL", 0.02)
+    monkeypatch.setattr(checkpoints, "INTERVAL", 0 if method.needs_gradients else 0.02)
     monkeypatch.setattr("evo_attack.api.write_report", lambda run: None)
     reference = Failing()
     unbroken = ea.attack(reference, IMAGES, None, method, 80, unit_size=5, out=tmp_path / "a")
     model = Failing(share * reference.received, error)
     with pytest.raises((KeyboardInterrupt, ea.ModelError)):
         ea.attack(model, IMAGES, None, method, 80, unit_size=5, out=tmp_path / "b")
-    last_call = model.calls[-1]
+    last_call, stopped_at = model.calls[-1], model.received
     resumed = ea.attack(model, IMAGES, None, method, 80, unit_size=5, out=tmp_path / "b")
     assert same_results(resumed, unbroken)
     assert resumed.queries.sum() + sum(resumed.overhead.values()) == model.received
-    assert resumed.overhead[LOST] == last_call or method.needs_gradients
+    if not method.needs_gradients:
+        assert resumed.overhead[LOST] == last_call
+    elif isinstance(method, ea.PGD):  # the unit under way starts again, and no other
+        finished = itertools.accumulate(int(unit.sum()) for unit in unbroken.queries.split(5))
+        assert resumed.overhead[LOST] == stopped_at - max(
+            n for n in (0, *finished) if n < stopped_at
+        )
+    else:  # training goes on from its last step
+        assert last_call <= resumed.overhead[LOST] <= method.images_per_step + len(IMAGES) // 2
     assert 1 <= resumed.overhead[CAUSE] <= 25
     for name in (
         "results.csv",
@@ -167,7 +176,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
 SLOW_MODEL = """
 import time
 from evo_attack.storage import checkpoints
-from tests.toys import Linear
+from evo_attack.testing.toys import Linear
 
 checkpoints.INTERVAL = 0.05
 

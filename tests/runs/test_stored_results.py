@@ -14,8 +14,8 @@ from evo_attack.oracle.statistics import LOST
 from evo_attack.storage import checkpoints
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.probes import CAUSE
+from evo_attack.testing.toys import SHAPE, Linear, convolutional, random_images, same_results
 from tests.servers.fake import FakeServer
-from tests.toys import SHAPE, Linear, convolutional, random_images, same_results
 
 IMAGES = random_images(12)
 TRAINING = ea.Training("plain", epochs=1, judging_steps=1)

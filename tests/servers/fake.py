@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tests.toys import SHAPE, Linear
+from evo_attack.testing.toys import SHAPE, Linear
 
 NAMES = ["ant", "bee, Apis", "cat", "dog"]
 PATHS = {

@@ -1,7 +1,7 @@
 import numpy as np
 from onnx import helper, numpy_helper, save
 
-from tests.toys import Linear
+from evo_attack.testing.toys import Linear
 
 
 def export_linear(

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import evo_attack as ea
+from evo_attack.testing.toys import SHAPE, random_images, same_results
 from tests.servers.onnx_models import export_linear
-from tests.toys import SHAPE, random_images, same_results
 
 HERE = Path(__file__).parent
 

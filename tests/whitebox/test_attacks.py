@@ -6,8 +6,9 @@ from scipy.optimize import nnls
 from torch import nn
 
 import evo_attack as ea
+from evo_attack.testing.toys import Linear, convolutional, random_images
 from evo_attack.whitebox.universal_patch import pasted_at
-from tests.toys import Linear, best_pixel_margins, convolutional, random_images
+from tests.optima import best_pixel_margins
 
 METHODS = [ea.FGSM(), ea.PGD(), ea.SparsePGD(2), ea.LBFGS()]
 MIDDLE = random_images(40) // 2 + 64

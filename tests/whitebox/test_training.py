@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 import evo_attack as ea
 from evo_attack.storage import checkpoints
 from evo_attack.tasks.train import _notes
-from tests.toys import convolutional, random_images
+from evo_attack.testing.toys import convolutional, random_images
 
 
 def two_features(count=600, seed=0):
