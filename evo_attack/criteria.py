@@ -238,7 +238,9 @@ class LabelCrosses(Criterion):
             limits = torch.as_tensor(self.threshold, dtype=torch.float64, device="cpu")
             truth = None if self.truth is None else torch.as_tensor(self.truth, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"threshold and truth must be numbers: {error}") from error
+            raise InputError(
+                f"The threshold must be numbers, and labels an array of 0s and 1s ({error})."
+            ) from error
         if limits.ndim > 1 or not ((limits > 0) & (limits < 1)).all():
             raise InputError(f"threshold is a probability between 0 and 1, not {self.threshold}.")
         if truth is not None and (truth.ndim != 2 or not ((truth == 0) | (truth == 1)).all()):
@@ -294,7 +296,10 @@ class LabelCrosses(Criterion):
         outputs = outputs.reshape(len(outputs), -1)
         if goal.output_kind == "probabilities":
             outputs = outputs.clamp(1e-37, 1 - 1e-7).logit()
-        return outputs - outputs.new_tensor(self.threshold).logit()
+        return (
+            outputs
+            - torch.tensor(self.threshold, dtype=outputs.dtype, device=outputs.device).logit()
+        )
 
 
 def chosen_criterion(criterion: Criterion | str | None, target: Any) -> Criterion:

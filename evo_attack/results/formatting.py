@@ -75,7 +75,8 @@ def captions(row: Mapping[str, str]) -> tuple[str, str]:
     """For the original and the adversarial image of a row of results.csv."""
     if not row["predicted_name"]:
         return "original", "fooled"
+    truly = f", truly {row['label_name']}" if row["label"] != row["clean_predicted"] else ""
     return (
-        labelled_with(row["clean_predicted_name"], row["clean_confidence"]),
+        labelled_with(row["clean_predicted_name"], row["clean_confidence"]) + truly,
         labelled_with(row["predicted_name"], row["confidence"]),
     )

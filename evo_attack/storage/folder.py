@@ -73,10 +73,12 @@ class RunFolder:
 
     def rows(self, name: str = "results.csv") -> list[dict[str, str]]:
         with self.file(name).open(encoding="utf-8-sig", newline="") as file:
-            return [
-                {column: cell.removeprefix("'") for column, cell in row.items()}
-                for row in csv.DictReader(file)
-            ]
+            rows = list(csv.DictReader(file))
+        if any(None in row or None in row.values() for row in rows):
+            raise InputError(
+                f"{self.file(name)} has been edited: its rows do not match its header."
+            )
+        return [{column: cell.removeprefix("'") for column, cell in row.items()} for row in rows]
 
     def file(self, relative: str) -> Path:
         """A path within the folder, whatever its tables say."""

@@ -56,8 +56,8 @@ def read_result(folder: RunFolder) -> Any:
         raise
     except (OSError, KeyError, TypeError, ValueError, csv.Error, SafetensorError) as error:
         raise InputError(
-            f"Cannot read the run in {folder.path}: a file is missing, or has been changed since "
-            f"the run saved it ({described(error)})."
+            f"Cannot read the run in {folder.path}: a file is missing, or has been edited or "
+            f"saved again in another form, as by a spreadsheet ({described(error)})."
         ) from error
 
 

@@ -152,7 +152,7 @@ class PatchRun(AttackRun):
         targets = torch.full_like(labels, NONE if self._target is None else self._target)
         if oracle.reads_classes:
             require_known(labels.maximum(targets), oracle.classes, "The labels or the target")
-        index = source.place_among_given(labels.new_tensor(chosen))
+        index = torch.tensor([source.places[place] for place in chosen], device=device)
         goal = goals_for(oracle, self.criterion, clean, labels, targets=targets, index=index)
         attackable = goal.is_right(clean) & ((targets != labels) | (targets == NONE))
         return images, None if masks is None else masks[chosen].to(device), goal, attackable
