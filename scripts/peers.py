@@ -24,7 +24,7 @@ class _Finished(Exception):
     pass
 
 
-class Witness(nn.Module):
+class CountingModel(nn.Module):
     """Counts one image's queries, and ends its attack at the first success or at the budget."""
 
     def __init__(self, model: Plain, label: int, budget: int) -> None:
@@ -52,24 +52,26 @@ def _in_batches(model: Plain, images: Tensor) -> Tensor:
 
 
 def _torchattacks_pixel(
-    witness: Witness, method: ea.Pixel, image: Tensor, classes: int, population: int
+    counter: CountingModel, method: ea.Pixel, image: Tensor, classes: int, population: int
 ) -> None:
     import torchattacks
 
-    attack = torchattacks.OnePixel(witness, method.pixels, witness.budget, population, population)
-    attack(image, torch.tensor([witness.label]))
+    attack = torchattacks.OnePixel(counter, method.pixels, counter.budget, population, population)
+    attack(image, torch.tensor([counter.label]))
 
 
-def _art_pixel(witness: Witness, method: ea.Pixel, image: Tensor, classes: int) -> None:
+def _art_pixel(counter: CountingModel, method: ea.Pixel, image: Tensor, classes: int) -> None:
     from art.attacks.evasion import PixelAttack
 
-    classifier = art_classifier(witness, image, classes)
-    attack = PixelAttack(classifier, th=method.pixels, es=1, max_iter=witness.budget)
-    attack.generate(image.cpu().numpy(), torch.eye(classes)[[witness.label]].numpy())
+    classifier = art_classifier(counter, image, classes)
+    attack = PixelAttack(classifier, th=method.pixels, es=1, max_iter=counter.budget)
+    attack.generate(image.cpu().numpy(), torch.eye(classes)[[counter.label]].numpy())
 
 
-def _torchattacks_square(witness: Witness, method: Method, image: Tensor, classes: int) -> None:
-    square(witness, method, witness.budget)(image, torch.tensor([witness.label]))
+def _torchattacks_square(
+    counter: CountingModel, method: Method, image: Tensor, classes: int
+) -> None:
+    square(counter, method, counter.budget)(image, torch.tensor([counter.label]))
 
 
 def square(model: nn.Module, method: Method, budget: int) -> Callable[[Tensor, Tensor], Tensor]:
@@ -120,25 +122,25 @@ def run_peer(
     """
     images = images.to(model.device) / 255
     classes = model(images[:1]).shape[1]
-    witnesses = [Witness(model, label, budget).eval() for label in labels.tolist()]
+    counters = [CountingModel(model, label, budget).eval() for label in labels.tolist()]
 
     def attack(place: int) -> None:
         with suppress(_Finished):
-            peer(witnesses[place], method, images[place, None], classes)
+            peer(counters[place], method, images[place, None], classes)
 
     turns = [(0, place, greenlet(partial(attack, place))) for place in range(len(images))]
     fooled, began = 0, now()
     while turns and fooled < enough and now() - began < seconds:
         _, place, search = heapq.heappop(turns)
         search.switch()
-        fooled += witnesses[place].fooled_at < math.inf
+        fooled += counters[place].fooled_at < math.inf
         if not search.dead:
-            heapq.heappush(turns, (witnesses[place].spent, place, search))
+            heapq.heappush(turns, (counters[place].spent, place, search))
     took = now() - began
     for *_, search in turns:
         search.throw()
-    fooled_at = torch.tensor([float(witness.fooled_at) for witness in witnesses])
-    return Outcome(fooled_at, sum(witness.spent for witness in witnesses), took)
+    fooled_at = torch.tensor([float(counter.fooled_at) for counter in counters])
+    return Outcome(fooled_at, sum(counter.spent for counter in counters), took)
 
 
 @torch.no_grad()
@@ -151,7 +153,7 @@ def run_batched_square(
     enough: float = math.inf,
     seconds: float = math.inf,
 ) -> Outcome:
-    """Square batches across images, which a `Witness` prevents. It drops those that it fools."""
+    """Square batches across images, which a `CountingModel` prevents. It drops those that it fools."""
     sizes: list[int] = []
 
     class Counting(nn.Sequential):

@@ -175,6 +175,13 @@ def test_classes_from_a_users_file_run_on_workers_and_their_folder_opens_without
     assert loaded.summary() == result.summary() and loaded.plot()
 
 
+def test_a_search_that_overshoots_the_bound_shows_nothing(tmp_path):
+    result = ea.attack(
+        Linear(), IMAGES, budget=60, **from_a_file(tmp_path, SCRIPT.replace("-9, 9", "-30, 30"))
+    )
+    assert result.status == [ea.Status.INCONCLUSIVE] * 12 and result.notes[0].code == "beyond_bound"
+
+
 def test_a_run_is_not_read_back_for_an_edited_search(tmp_path):
     run = partial(ea.attack, Linear(), IMAGES, budget=9, out=tmp_path / "run")
     run(**from_a_file(tmp_path))

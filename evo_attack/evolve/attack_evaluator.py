@@ -94,6 +94,7 @@ class AttackEvaluator(Evaluator):
         self._candidate, self._candidate_outputs = images.clone(), clean_outputs.clone()
         self._strength = torch.full_like(margin, -torch.inf)
         self._unconfirmed, self._tightened, self._offspring = False, False, 0
+        self._watches_bound = False
         self._best = torch.full_like(margin, -torch.inf, dtype=torch.float32)
         self._lift = torch.zeros_like(self._best)
         self.active = self.rendering = active[self._can_go_on()[active]]
@@ -132,6 +133,11 @@ class AttackEvaluator(Evaluator):
     @property
     def running(self) -> bool:
         return len(self.active) > 0 and not self.stale
+
+    def watch_bound(self) -> None:
+        """Measure every candidate, for a search that is not known to try any within the bound."""
+        self._watches_bound = True
+        self.evidence.tried_within.fill_(False)
 
     def clean_fitness(self) -> Tensor:
         """(searches,) the fitness of the originals."""
@@ -185,6 +191,10 @@ class AttackEvaluator(Evaluator):
         fools = margin > 0
         self.note_answers(rows, answers, goal, margin)
         self.evidence.add_misses(margin.masked_fill(fools, -torch.inf), candidates, answers.outputs)
+        if self._watches_bound:
+            pair, bounds = (self.images[rows], candidates), self._bounds[rows]
+            within = self.threat.contains(*pair, bounds, self.masks_of(rows))
+            self.evidence.tried_within.index_add_(0, rows, within)
         if len(fooling := (fools & answers.valid).nonzero()[:, 0]):
             self._keep_best(candidates, rows, answers, margin, fooling)
         fitness = self.measure(goal, answers.scores).float().masked_fill(~answers.valid, -torch.inf)

@@ -20,6 +20,7 @@ class Evidence:
         saw_gradient: Whether some gradient was not zero.
         saw_invalid: Whether some answer was NaN or infinite.
         fooled_once: Whether a candidate within the bound fooled the model, confirmed or not.
+        tried_within: Whether some candidate lay within the threat. Unless watched, it is assumed.
         tied: Whether some answer could not tell if its candidate fooled the model.
         cut_short: Whether the method gave up before its end.
     """
@@ -36,6 +37,7 @@ class Evidence:
             torch.zeros((5, len(clean)), dtype=torch.bool, device=clean.device)
         )
         self.tied = torch.zeros_like(self.headway)
+        self.tried_within = torch.ones_like(self.headway)
         self._answers: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
         self._nearest: list[tuple[Tensor, Tensor, Tensor]] = []
 

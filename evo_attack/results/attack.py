@@ -48,6 +48,7 @@ class Detail(StrEnum):
     BLIND = "the scores seldom moved"
     NO_HEADWAY = "no candidate came nearer than the original"
     UNCONFIRMED = "a success did not hold"
+    BEYOND_BOUND = "no candidate lay within the bound"
     TIED = "tied scores hid whether it was fooled"
     ONE_CLASS = "the model gives every image one class"
 

@@ -48,6 +48,10 @@ _BY_DETAIL = {
     Detail.UNCONFIRMED: (
         f"In {{count}} a candidate fooled the model, but not when asked again. {_INCONCLUSIVE}"
     ),
+    Detail.BEYOND_BOUND: (
+        f"In {{count}} every candidate lay beyond the bound. {_INCONCLUSIVE} Check that the search "
+        "uses the threat's units."
+    ),
     Detail.TIED: (
         f"In {{count}} the true class tied for the last of the top places. {_INCONCLUSIVE} The "
         "model may round its scores."

@@ -43,6 +43,7 @@ def of_failures(evaluator: AttackEvaluator, kind: type[Search], cut: Detail) -> 
         (budget_left & ~exhausted, error, cut),
         (searched & ~facts.saw_gradient & gradients, error, Detail.NO_GRADIENT),
         (facts.fooled_once, doubt, Detail.UNCONFIRMED),
+        (searched & ~facts.tried_within, doubt, Detail.BEYOND_BOUND),
         (facts.tied, doubt, Detail.TIED),
         (exhausted & kind.is_exhaustive & (not oracle.varies), robust, Detail.EXHAUSTED),
         (searched & (not kind.learns), doubt, Detail.RANDOM),

@@ -210,6 +210,10 @@ class _Searches:
         search = self.unit.make_search(evaluator)
         if not isinstance(search, Search):
             raise InputError(f"make_search must return a Search, not {search!r:.80}.")
+        # A search by labels closes in from outside, and a built-in one is known to reach the bound.
+        own = not type(search).__module__.startswith("evo_attack.")
+        if own and not search.learns_from_labels:
+            evaluator.watch_bound()
         toolbox = search.make_toolbox(self.unit.customise)
         try:
             with suppress(QueriesExhausted):
