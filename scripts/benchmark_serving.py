@@ -9,10 +9,10 @@ from pathlib import Path
 
 import httpx2
 from cyclopts import App
-from tests.toys import random_images
 
 import evo_attack as ea
 from evo_attack.models.layouts import arranged
+from evo_attack.testing.toys import random_images
 from tests.servers.fake import FakeServer
 from tests.servers.test_real_servers import HERE, free_ports, programs, serving
 

@@ -153,7 +153,7 @@ def run_batched_square(
     enough: float = math.inf,
     seconds: float = math.inf,
 ) -> Outcome:
-    """Square batches across images, which a `CountingModel` prevents. It drops those that it fools."""
+    """Square batches across images, which `CountingModel` prevents. It drops those it fools."""
     sizes: list[int] = []
 
     class Counting(nn.Sequential):
