@@ -89,7 +89,7 @@ def test_a_users_threat_bounds_an_external_attack_whose_queries_find_their_rows(
     assert torch.equal(
         result.first_success[result.success], changed.int().argmax(1)[result.success] + 2
     )
-    assert result.queries.sum() == model.received and result.queries.min() == 22
+    assert result.queries.sum() == model.received and result.queries.min() == 23
     assert result.summary()["threat"] == "Mean 15.5"
     short = ea.attack(model, IMAGES, None, Darken(Mean(15.5)), 15)
     assert short.queries.max() <= 15 and short.summary()["robust"] == 0
@@ -110,6 +110,38 @@ class Backward(ea.Method):
             return images
 
         return ea.ExternalSearch(evaluator, attack, any_criterion=True)
+
+
+class JustAcross(ea.Method):
+    """One exact step to the nearest class's boundary and a hair beyond, as DeepFool takes."""
+
+    needs_gradients = True
+
+    def __init__(self, eps):
+        self.threat = ea.L2Threat(eps)
+
+    def make_search(self, evaluator):
+        def attack(model, images, goal):
+            margin = goal.margin(model(images.requires_grad_()))
+            (slope,) = torch.autograd.grad(margin.sum(), images)
+            found = images - 1.001 * slope * (margin / slope.square().sum((1, 2, 3))).view(
+                -1, 1, 1, 1
+            )
+            model(found)
+            return found
+
+        return ea.ExternalSearch(evaluator, attack)
+
+
+def test_a_change_that_rounding_undoes_never_leaves_a_model_robust():
+    weights = torch.linspace(-1, 1, 192)
+
+    def model(x):
+        lead = (x - IMAGES[:1].to(x.device) / 255).flatten(1) @ weights.to(x.device) - 0.05
+        return torch.stack([0 * lead, lead], 1)
+
+    assert ea.attack(model, IMAGES[:1], None, JustAcross(0.2)).success.all()
+    assert ea.attack(model, IMAGES[:1], None, JustAcross(0.007)).status == [ea.Status.INCONCLUSIVE]
 
 
 class TestBackward(MethodContract):

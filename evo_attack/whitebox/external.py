@@ -12,9 +12,11 @@ from evo_attack.errors import InputError, QueriesExhausted, Unsupported
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.counting import Score
-from evo_attack.whitebox.gradients import usable_gradient, with_graph
+from evo_attack.whitebox.gradients import NEEDS_GRADIENTS, usable_gradient, with_graph
 
 Attack = Callable[[nn.Module, Tensor, Goal], Tensor]
+STRETCHES = (1, 1.25, 2, 16)
+"""A change that barely fools may vanish as it is rounded, so longer ones are tried after it."""
 
 
 class _OutOfBudget(Exception):
@@ -25,7 +27,8 @@ class ExternalSearch(AttackSearch):
     """Runs an attack that has a loop of its own, once, on all the images of a work unit.
 
     What it returns is rounded to 8 bits, brought within the threat, and judged as any candidate is.
-    If a budget runs out first, the attack is stopped and its failures are inconclusive.
+    Where that fails, the same change is tried at greater lengths. If a budget runs out first, the
+    attack is stopped and its failures are inconclusive.
 
     Args:
         evaluator: The one that `Method.make_search` was given.
@@ -46,7 +49,9 @@ class ExternalSearch(AttackSearch):
         ...         return ea.ExternalSearch(evaluator, lambda model, images, goal: images - 0.1)
     """
 
+    per_search = ("change", "latest")
     has_an_end = True
+    tries = 0
     stopped_by: type[Exception] | None = None
 
     def __init__(
@@ -63,36 +68,43 @@ class ExternalSearch(AttackSearch):
         evaluator, originals = self.evaluator, self.evaluator.originals
         if self.stopped_by is QueriesExhausted:  # now that its successes have been confirmed
             raise QueriesExhausted
+        if self.tries == 0:
+            self.change, self.latest = self._attacked(originals / 255), originals
+        found = _rounded(originals / 255 + STRETCHES[self.tries] * self.change)
+        found = found if evaluator.mask is None else found.where(evaluator.mask, originals)
+        return evaluator.threat.project(originals, found, evaluator.bound)[:, None]
+
+    def _attacked(self, images: Tensor) -> Tensor:
+        """The attack's change to them."""
+        evaluator = self.evaluator
         try:
             with torch.enable_grad():
-                found = self.attack(
-                    _CountedModel(evaluator).eval(), originals / 255, evaluator.goal
-                )
+                found = self.attack(_CountedModel(evaluator).eval(), images.clone(), evaluator.goal)
         except (_OutOfBudget, QueriesExhausted) as stop:
             self.stopped_by = type(stop)
             evaluator.evidence.cut_short[evaluator.active] = True
-            return originals[:, None]
+            return torch.zeros_like(images)
         if not (
-            isinstance(found, Tensor)
-            and found.is_floating_point()
-            and found.shape == originals.shape
+            isinstance(found, Tensor) and found.is_floating_point() and found.shape == images.shape
         ):
-            raise InputError(f"The attack must return [0, 1] images of {tuple(originals.shape)}.")
+            raise InputError(f"The attack must return [0, 1] images of {tuple(images.shape)}.")
         evaluator.evidence.generation += 1
-        found = _rounded(found.to(originals.device))
-        found = found if evaluator.mask is None else found.where(evaluator.mask, originals)
-        return evaluator.threat.project(originals, found, evaluator.bound)[:, None]
+        return found.detach().to(images) - images
 
     def evaluate(self, genes: Tensor) -> Tensor:
         if self.stopped_by:
             return torch.full(genes.shape[:2], -torch.inf, device=genes.device)
-        return super().evaluate(genes)
+        is_new = (genes[:, 0] != self.latest).flatten(1).any(1, keepdim=True) | (self.tries == 0)
+        fitness = self.evaluator.evaluate(genes, self.toolbox.render, is_new)
+        self.latest = genes[:, 0]
+        return fitness
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         return genes
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        self.evaluator.end_searches(self.stopped_by is not QueriesExhausted)
+        self.tries += 1
+        self.evaluator.end_searches(self.stopped_by is _OutOfBudget or self.tries == len(STRETCHES))
 
 
 class _CountedModel(nn.Module):
@@ -104,6 +116,8 @@ class _CountedModel(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         evaluator, oracle, rows = self.evaluator, self.evaluator.oracle, self.evaluator.active
+        if images.requires_grad and torch.is_grad_enabled() and not evaluator.gradients:
+            raise InputError(NEEDS_GRADIENTS)
         images = images.to(oracle.device, torch.float32)
         if len(images) != len(rows):
             distances = torch.cdist(
@@ -146,7 +160,12 @@ class _Pass(torch.autograd.Function):
 
         answers = oracle.read(oracle.outputs(images.detach(), rows, keeping_graph))
         goal = evaluator.goals[rows]
-        evaluator.note_answers(rows, answers, goal, goal.margin(answers.scores))
+        evaluator.note_answers(rows, answers, goal, margin := goal.margin(answers.scores))
+        # An image that fools only before it is rounded is no success, but nor is the model robust.
+        within = evaluator.threat.contains(
+            evaluator.images[rows], _rounded(images), evaluator.threat.bound, None
+        )
+        evaluator.evidence.fooled_once.index_add_(0, rows, within & answers.valid & (margin > 0))
         ctx.graphs, ctx.evaluator, ctx.rows = graphs, evaluator, rows
         return answers.scores.clone()
 

@@ -12,6 +12,7 @@ from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.answers import Answers
 from evo_attack.oracle.counting import Oracle, Score
 
+NEEDS_GRADIENTS = "A method whose search takes gradients must set needs_gradients = True."
 Objective = Callable[[Tensor, slice], Tensor]
 """Maps the scores of a slice of the images to one value each, higher being nearer the goal."""
 
@@ -108,9 +109,7 @@ class GradientSearch(AttackSearch):
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
         if not evaluator.gradients:
-            raise InputError(
-                "A method whose search takes gradients must set needs_gradients = True."
-            )
+            raise InputError(NEEDS_GRADIENTS)
         self.originals = evaluator.originals / 255
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
