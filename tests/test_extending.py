@@ -153,6 +153,8 @@ SCRIPT = """
 import torch
 import evo_attack as ea
 
+DROP = 0.15
+
 class Noise(ea.Search):
     def generate(self):
         genes = torch.empty(self.searches, 2, *self.shape, device=self.generator.device)
@@ -175,7 +177,7 @@ class Mine(ea.Method):
 
 class Falls(ea.Criterion):
     def margin(self, outputs, goal):
-        return goal.clean[:, 0] - outputs[:, 0] - 0.15
+        return goal.clean[:, 0] - outputs[:, 0] - DROP
 """
 
 
@@ -205,6 +207,13 @@ def test_classes_from_a_users_file_run_on_workers_and_their_folder_opens_without
         9,
     )
     assert loaded.summary() == result.summary() and loaded.plot()
+
+
+def test_a_comparison_with_a_users_method_loads(tmp_path):
+    methods = [from_a_file(tmp_path)["method"], ea.Linf(9 / 255), ea.Linf(2 / 255)]
+    found = ea.compare(Linear(), IMAGES, None, methods, 30, out=tmp_path / "run")
+    assert ea.load_result(tmp_path / "run").summary() == found.summary()
+    assert [case["bound"] for case in found.summary()["worst_case"]] == [9, 2]
 
 
 def test_a_search_that_overshoots_the_bound_shows_nothing(tmp_path):

@@ -98,7 +98,11 @@ def _class_checksum(kind: type, seen: set[Any]) -> int:
             elif isinstance(function, FunctionType) and (
                 own := _code_checksum(function, seen, True)
             ):
-                named = (function.__globals__.get(name) for name in function.__code__.co_names)
+                steps = dis.get_instructions(function)
+                named = [
+                    function.__globals__.get(s.argval) for s in steps if s.opname == "LOAD_GLOBAL"
+                ]
+                total += zlib.crc32(repr([n for n in named if isinstance(n, Real)]).encode())
                 classes = [
                     k for k in named if isinstance(k, type) and k.__module__ == base.__module__
                 ]
