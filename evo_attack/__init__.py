@@ -8,7 +8,7 @@ from evo_attack.fooling.encodings import CPPN, Direct, Encoding
 from evo_attack.methods.base import Method
 from evo_attack.methods.query_only import L2, Linf, Patch, Pixel
 from evo_attack.methods.suites import Threats
-from evo_attack.methods.with_gradients import FGSM, LBFGS, PGD, SparsePGD, UniversalPatch
+from evo_attack.methods.with_gradients import APGD, FGSM, LBFGS, PGD, SparsePGD, UniversalPatch
 from evo_attack.threats import L2Threat, LinfThreat, PatchThreat, PixelThreat, Threat
 from evo_attack.whitebox.training_settings import Training
 
@@ -69,6 +69,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "APGD",
     "CPPN",
     "FGSM",
     "L2",

@@ -57,6 +57,8 @@ TestPatch = contract(ea.Patch(2), two_by_two)
 TestPatchRandom = contract(ea.Patch(2, "random"), two_by_two)
 TestFgsm = contract(ea.FGSM(6 / 255), levels(6), is_random=False)
 TestPgd = contract(ea.PGD(6 / 255, 8, 2), levels(6))
+TestApgd = contract(ea.APGD(6 / 255), levels(6))
+TestApgdL2 = contract(ea.APGD(0.5, "l2"), length(0.5))
 TestSparsePgd = contract(ea.SparsePGD(2), pixels(2))
 TestLbfgs = contract(ea.LBFGS(0.5), length(0.5), is_random=False, stops_at_first_success=False)
 

@@ -53,7 +53,7 @@ class GradientEstimation(AttackSearch):
     The probes may pass eps. Their slopes add up to a direction, and the next parent lies along it.
     """
 
-    per_search = ("originals", "parent", "direction", "strokes")
+    per_search: tuple[str, ...] = ("originals", "parent", "direction", "strokes")
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
@@ -74,8 +74,12 @@ class GradientEstimation(AttackSearch):
     def adapters(self) -> Operators:
         return {"mutate": partial(self.strokes.draw_by_deap, area=AREA)}
 
+    @property
+    def generation_size(self) -> int:
+        return 5 + offspring_count(self.queries // 2, most=27)
+
     def generate(self) -> Tensor:
-        strokes = self.toolbox.mutate(5 + offspring_count(self.queries // 2, most=27))
+        strokes = self.toolbox.mutate(self.generation_size)
         strokes[:, 0, HEIGHT] = 0
         return strokes
 

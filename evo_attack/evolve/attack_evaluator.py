@@ -254,7 +254,7 @@ class AttackEvaluator(Evaluator):
             self.note_first_successes()
             self._confirm_successes(rows[self._due()[rows]])
             self._unconfirmed = bool(self._strength.amax() > -torch.inf)
-        midway = self._offspring >= max(16, self.oracle.budget // 4)
+        midway = max(self._offspring, self.evidence.generation) >= max(16, self.oracle.budget // 4)
         if midway and not (self._repeated or self.oracle.varies):
             # While there is still budget to start again, should the model prove to be random.
             self._repeat_a_miss()

@@ -2,7 +2,7 @@
 
 from evo_attack.methods.base import Method
 from evo_attack.methods.query_only import L2, Linf, Patch, Pixel
-from evo_attack.methods.with_gradients import FGSM, LBFGS, PGD, SparsePGD, UniversalPatch
+from evo_attack.methods.with_gradients import APGD, FGSM, LBFGS, PGD, SparsePGD, UniversalPatch
 
 METHODS: tuple[type[Method], ...] = (
     Pixel,
@@ -11,6 +11,7 @@ METHODS: tuple[type[Method], ...] = (
     Patch,
     FGSM,
     PGD,
+    APGD,
     SparsePGD,
     LBFGS,
     UniversalPatch,

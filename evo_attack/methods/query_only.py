@@ -113,8 +113,8 @@ class L2(L2Method):
 
     Attributes:
         eps: The greatest Euclidean length of the change, on the [0, 1] scale.
-        search: `guided` follows slopes that it estimates, `cma` is DEAP's CMA-ES on a coarse
-            grid, and `random` is blind.
+        search: `guided` follows estimated slopes or adds bumps, whichever pays; `cma` is DEAP's
+            CMA-ES on a coarse grid; and `random` is blind.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -136,7 +136,7 @@ class L2(L2Method):
         require_choice("search", self.search, get_args(L2Search))
 
     def make_search(self, evaluator: AttackEvaluator) -> Search:
-        from evo_attack.blackbox import l2, random_search
+        from evo_attack.blackbox import l2, l2_concentrated, random_search
 
         if self.search == "random":
             return random_search.RandomSearch(evaluator)
@@ -144,7 +144,7 @@ class L2(L2Method):
             raise Unsupported(
                 "L2 needs scores, but the model gives only labels. Linf can do without."
             )
-        return (l2.CoarseCma if self.search == "cma" else l2.GradientEstimation)(evaluator)
+        return (l2.CoarseCma if self.search == "cma" else l2_concentrated.SlopesOrBumps)(evaluator)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from evo_attack.errors import InputError, require_choice
 from evo_attack.methods.base import Method
 from evo_attack.methods.query_only import L2, Linf, Pixel
-from evo_attack.methods.with_gradients import FGSM, LBFGS, PGD, SparsePGD
+from evo_attack.methods.with_gradients import APGD, FGSM, LBFGS, PGD, SparsePGD
 from evo_attack.threats import Amount
 
 Family = Literal["pixel", "linf", "l2"]
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
             f"{name}={value}"
             for name, value in self.method.describe().items()
             if name in usual
-            and name not in ("eps", "pixels", "size", "search", "threat")
+            and name not in ("eps", "norm", "pixels", "size", "search", "threat")
             and value != usual[name]
         ]
         return ", ".join([self.name, *own])
@@ -95,11 +95,12 @@ class Threats:
             entries += [Entry(m) for m in (SparsePGD(k), Pixel(k), Pixel.paper(k))]
             entries += [Entry(Pixel(k), True), Entry(Pixel(k, "random"))]
         for eps in self.linf if "linf" in self.threats else ():
-            entries += [Entry(m) for m in (FGSM(eps), PGD(eps), Linf(eps))]
+            entries += [Entry(m) for m in (FGSM(eps), PGD(eps), APGD(eps), Linf(eps))]
             entries += [Entry(Linf(eps), True), Entry(Linf(eps, "random"))]
         for eps in self.l2 if "l2" in self.threats else ():
             entries += [
                 Entry(LBFGS(eps)),
+                Entry(APGD(eps, "l2")),
                 Entry(L2(eps)),
                 Entry(L2(eps), True),
                 Entry(L2(eps, "random")),

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
-from evo_attack.errors import parse_amount, require_integer
+from evo_attack.errors import parse_amount, require_choice, require_integer
 from evo_attack.methods.base import L2Method, LinfMethod, Method, PixelMethod
-from evo_attack.threats import Amount, UniversalPatchThreat
+from evo_attack.threats import Amount, L2Threat, LinfThreat, UniversalPatchThreat
 
 if TYPE_CHECKING:
     from evo_attack.evolve.attack_evaluator import AttackEvaluator
     from evo_attack.evolve.search import Search
+
+Norm = Literal["linf", "l2"]
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,54 @@ class PGD(LinfMethod):
         from evo_attack.whitebox.sign_steps import ProjectedGradient
 
         return ProjectedGradient(evaluator, self.steps, self.restarts, self.step_size)
+
+
+@dataclass(frozen=True)
+class APGD(Method):
+    """The strongest gradient attack, with no step size to tune (Croce and Hein).
+
+    One run follows the cross-entropy, and one more aims at each of the nine nearest classes.
+
+    Attributes:
+        eps: The bound, on the [0, 1] scale. By default 8/255 for `linf` and 0.5 for `l2`.
+        norm: How the change is measured.
+        steps: The steps of each run. By default the runs share the budget.
+        runs: By default 10, or as many as leave each 40 steps.
+
+    Raises:
+        InputError: For a setting that is out of range.
+
+    Example:
+        >>> print(ea.APGD(2, norm="l2").threat)
+        L2 2
+    """
+
+    name: ClassVar[str] = "apgd"
+    needs_gradients: ClassVar[bool] = True
+
+    eps: Amount | None = None
+    norm: Norm = "linf"
+    steps: int | None = None
+    runs: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("norm", self.norm, get_args(Norm))
+        if self.eps is None:
+            object.__setattr__(self, "eps", 0.5 if self.norm == "l2" else "8/255")
+        object.__setattr__(self, "eps", self.threat.eps)
+        for name in ("steps", "runs"):
+            if getattr(self, name) is not None:
+                require_integer(name, getattr(self, name))
+
+    @property
+    def threat(self) -> LinfThreat | L2Threat:
+        assert self.eps is not None
+        return L2Threat(self.eps) if self.norm == "l2" else LinfThreat(self.eps)
+
+    def make_search(self, evaluator: AttackEvaluator) -> Search:
+        from evo_attack.whitebox.apgd import AutoProjectedGradient
+
+        return AutoProjectedGradient(evaluator, self.steps, self.runs)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,6 @@ from evo_attack.results.attack import Detail, Rows, Status
 
 LEAST_INFORMATIVE = 8
 """Answers, below which a search by queries has not begun."""
-LEAST_INFORMATIVE_SHARE = 0.25
-"""Of a search by scores. With fewer it drifts, and fools far less than it could."""
 
 Rule = tuple[Tensor, Status, Detail]
 
@@ -33,7 +31,7 @@ def of_failures(evaluator: AttackEvaluator, kind: type[Search], cut: Detail) -> 
     else:
         too_few = facts.candidates < LEAST_INFORMATIVE
         not_begun = too_few | (facts.last_in <= facts.informed_in)
-        least = 0 if kind.learns_from_labels else LEAST_INFORMATIVE_SHARE
+        least = 0 if kind.learns_from_labels else kind.informative_share
         blind = ~too_few & (facts.informative < (least * facts.candidates).clamp(LEAST_INFORMATIVE))
     # The repeats that a random model calls for may leave the search little of its budget.
     starved = oracle.varies & (2 * facts.candidates < oracle.budget)

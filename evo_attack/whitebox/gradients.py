@@ -99,17 +99,18 @@ class GradientSearch(AttackSearch):
 
     Attributes:
         originals: (searches, C, H, W), in [0, 1].
-        gradient: The same shape: that of the criterion's loss, at the latest candidates.
+        gradient: The same shape: that of `objective`, at the latest candidates.
+        objective: Maps a goal and its outputs to what is climbed; by default the criterion's loss.
     """
 
     per_search: tuple[str, ...] = ("originals",)
     has_an_end = True
-    objective = staticmethod(Goal.loss)
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
         if not evaluator.gradients:
             raise InputError(NEEDS_GRADIENTS)
+        self.objective: Measure = Goal.loss
         self.originals = evaluator.originals / 255
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:

@@ -36,10 +36,10 @@ class FastGradientSign(GradientSearch):
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
-        self.images, self.stepped = self.originals, False
+        self.images, self.stepped, self.objective = self.originals, False, self.cross_entropy
 
     @staticmethod
-    def objective(goal: Goal, scores: Tensor) -> Tensor:
+    def cross_entropy(goal: Goal, scores: Tensor) -> Tensor:
         """The published cross-entropy, until single precision has nothing left of it."""
         if not goal.by_top_class:
             return goal.loss(scores)

@@ -135,3 +135,13 @@ def test_one_unit_of_certain_answers_does_not_pass_for_a_label_only_model():
         unit_size=1,
     )
     assert result.clean_confidence[0] < 1 == result.clean_confidence[1]
+
+
+def test_l2_gathers_its_change_where_a_model_ignores_small_ones():
+    def model(x):
+        lit = (x - 0.3).clamp(min=0).sum((1, 2, 3))
+        return torch.stack([0 * lit + 2.5, lit], 1)
+
+    # At best 11 values of 0.6 reach 3.3. Spread over 45 or more, the change has no effect at all.
+    images = torch.zeros(12, 1, 28, 28, dtype=torch.uint8)
+    assert ea.attack(model, images, None, ea.L2(2), 500).success.all()

@@ -69,7 +69,7 @@ def test_varying_answers_are_a_finding():
 def test_methods_that_a_model_cannot_support_are_skipped():
     network = Linear()
     trials = ea.compare(lambda x: network(x).detach(), IMAGES, None, LINF, 9).trials
-    assert [trial.entry.title for trial in trials if trial.skipped] == ["FGSM", "PGD"] * 2
+    assert [trial.entry.title for trial in trials if trial.skipped] == ["FGSM", "PGD", "APGD"] * 2
 
 
 def test_max_queries_caps_the_whole_comparison():
