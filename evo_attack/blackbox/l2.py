@@ -101,8 +101,8 @@ class GradientEstimation(AttackSearch):
 
     def _probes(self, strokes: Tensor) -> Tensor:
         """int16 (N, C, H, W) levels."""
-        wave = self.strokes.phases(strokes).float().mul_(math.tau / 256).cos_()
-        length = wave.mul_(self.strokes.windows(strokes)).norm(dim=(2, 3), keepdim=True)
+        wave = self.strokes.waves(strokes)
+        length = wave.norm(dim=(2, 3), keepdim=True)
         wave *= self.probe_length / math.sqrt(self.channels) / length.clamp_(min=1e-3)
         return wave.round_().short() * self.strokes.colours(strokes).short()
 

@@ -89,8 +89,7 @@ class SlopesOrBumps(GradientEstimation):
     def _bumped(self, genes: Tensor) -> Tensor:
         """(N, C, H, W) levels: each elite with its bump, not yet within the bound."""
         elite, bumps = self.elite.index_select(0, genes[:, OWNER].long()), self.bumps
-        wave = bumps.phases(genes).float().mul_(math.tau / 256).cos_().mul_(bumps.windows(genes))
-        bump = _unit(wave) * (bumps.colours(genes) / math.sqrt(self.channels))
+        bump = _unit(bumps.waves(genes)) * (bumps.colours(genes) / math.sqrt(self.channels))
         pushing = (_blocked(elite) * bump * bump.abs()).sum((1, 2, 3), keepdim=True) > MOST_BLOCKED
         length = genes[:, LENGTH].view(-1, 1, 1, 1)
         return bump.mul_(length.where(~pushing, -length)).add_(elite).clamp_(0, 255)

@@ -109,6 +109,10 @@ class Strokes(PerSearch):
         )
         return torch.add(*self._rows_and_columns(cycles.mul_(256).int().to(torch.int8)))
 
+    def waves(self, strokes: Tensor) -> Tensor:
+        """(N, 1, H, W): each stroke's cosine within its window, and 0 elsewhere."""
+        return self.phases(strokes).float().mul_(math.tau / 256).cos_().mul_(self.windows(strokes))
+
     def colours(self, strokes: Tensor) -> Tensor:
         """int8 (N, C, 1, 1), the sign of each channel."""
         return self._colours[strokes[:, INVERTED].long()]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from evo_attack.data.classes import NONE
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.evaluator import REPEATS
 from evo_attack.evolve.search import Search
@@ -77,6 +78,7 @@ def distrusting(rows: Rows, doubts: list[tuple[Tensor, Detail]]) -> Rows:
 
 def of_format_1(rows: Rows, method: Method, budget: int, varies: bool) -> Rows:
     """Format 1 kept no evidence, so its verdicts are doubted as far as its columns allow."""
+    rows = replace(rows, first_success=rows.queries.where(rows.success, NONE))
     every, query_only = torch.ones_like(rows.correct), not method.needs_gradients
     short = ~rows.has_detail(Detail.FINISHED) & isinstance(method, FGSM | PGD | LBFGS)
     short |= (rows.queries + LEAST_INFORMATIVE + 2 >= budget) & isinstance(method, LBFGS)

@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from itertools import count
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from deap.tools import Logbook
 from torch import Tensor
 
-from evo_attack.data.classes import NONE, Classes
+from evo_attack.data.classes import Classes
 from evo_attack.data.pictures import read_png
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, ModelError
@@ -67,7 +67,6 @@ class AttackStore:
                 **columns, status=list(map(Status, values["status"])), detail=values["detail"]
             )
             if "first_success" not in tensors:
-                rows = replace(rows, first_success=rows.queries.where(rows.success, NONE))
                 rows = verdicts.of_format_1(rows, method, budget, stats.varies)
                 self._table_is_outdated = True
             folder.require_unchanged(values.get("pictures", {}))

@@ -94,7 +94,6 @@ def _attack(folder: RunFolder, record: Record) -> Result:
         }
         rows = replace(rows, **exact)
     if "first_success" not in lines[0]:
-        rows = replace(rows, first_success=queries.where(rows.success, NONE))
         varies = any(values["tally"]["varies"] for _, values in units)
         rows = verdicts.of_format_1(rows, method, record["settings"]["budget"], varies)
     history, patch = Logbook(), None
