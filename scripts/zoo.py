@@ -26,6 +26,12 @@ def strided(channels: int = 1, side: int = 28, width: int = 16) -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(features, 100), nn.ReLU(), nn.Linear(100, 10))
 
 
+def narrow() -> nn.Module:
+    first = [nn.Conv2d(1, 12, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()]
+    second = [nn.Conv2d(12, 16, 3), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()]
+    return nn.Sequential(*first, *second, nn.Linear(576, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
 def dense() -> nn.Module:
     hidden = [nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(256, 10))
@@ -80,12 +86,14 @@ class Member:
 PLAIN = ea.Training("plain", epochs=2)
 THREE_STEPS = ea.Training("minmax", 0.3, epochs=4, steps=3)
 FAST = ea.Training("fast", "4/255", epochs=3, learning_rate=0.003)
+TRADES = ea.Training("trades", 0.25, epochs=3, steps=5)
 TUNING = (
     Member("pooled_plain", mnist_network, DIGITS, PLAIN, "25/255", 1.5),
     Member("strided_3_steps", strided, DIGITS, THREE_STEPS, "76/255", 2),
     Member("dense_mixed", dense, DIGITS, ea.Training("mixed", 0.1, epochs=3), "38/255", 1.5),
     Member("strided_fast", lambda: strided(3, 32, 32), OBJECTS, FAST, "4/255", 0.5),
     Member("strided_4_bits", lambda: strided(3, 32, 32), OBJECTS, PLAIN, "4/255", 0.5, levels=16),
+    Member("narrow_trades", narrow, DIGITS, TRADES, "64/255", 2),
 )
 HELD_BACK = (
     Member("dense_plain", dense, DIGITS, PLAIN, "12/255", 1),
@@ -93,6 +101,7 @@ HELD_BACK = (
     Member("pooled_minmax", mnist_network, DIGITS, ea.Training("minmax", 0.2, 2), "51/255", 2),
     Member("pooled_objects", cifar10_network, OBJECTS, PLAIN, "2/255", 0.25),
     Member("pooled_fast_scaled", cifar10_network, OBJECTS, FAST, "4/255", 0.5, scale=0.1),
+    Member("strided_trades", lambda: strided(width=24), DIGITS, TRADES, "64/255", 2),
 )
 MEMBERS = {member.name: member for member in TUNING + HELD_BACK}
 globals().update(MEMBERS)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 import torch
-import torch.nn.functional as F
 from deap.tools import Logbook
 from safetensors.torch import save_file
 from torch import Generator, Tensor, nn
@@ -149,13 +148,9 @@ class TrainingRun:
             images = training.augmented(images, self.method, generator)
             # The inner attack meets the model as it will be deployed, and leaves BatchNorm alone.
             set_mode(self.network, False)
-            inputs = training.weighted_inputs(
-                self._scores, images, labels, self.method, done, generator
-            )
+            attacked = training.attacked(self._scores, images, labels, self.method, done, generator)
             set_mode(self.network, True)
-            loss = torch.stack(
-                [w * F.cross_entropy(self._scores(x), labels) for w, x in inputs]
-            ).sum()
+            loss = training.training_loss(self._scores, images, attacked, labels, self.method)
             self.optimiser.zero_grad()
             loss.backward()
         if not loss.isfinite():

@@ -1,6 +1,7 @@
 """The loss of adversarial training, and the accuracies that judge it. All on [0, 1] floats."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,61 +14,84 @@ from evo_attack.whitebox.sign_steps import random_start, sign_step
 from evo_attack.whitebox.training_settings import Training
 
 Scores = Callable[[Tensor], Tensor]
+Loss = Callable[[Tensor], Tensor]
+"""Maps (N, classes) scores to the (N,) values that an attack raises."""
+TRADES_START = 0.001
+"""The divergence has no slope at the image itself, so its attack starts this far away."""
 
 
 def pgd_steps(
-    scores: Scores,
-    images: Tensor,
-    goal: Goal,
-    start: Tensor,
-    eps: float,
-    size: float,
-    steps: int,
+    scores: Scores, images: Tensor, loss: Loss, start: Tensor, eps: float, steps: int, size: float
 ) -> Tensor:
     """Towards the highest loss: no early stop and no rounding, unlike the attacks."""
     current = start
     for _ in range(steps):
         current = current.detach().requires_grad_()
-        nearness = goal.loss(scores(current)).sum()
+        nearness = loss(scores(current)).sum()
         (gradient,) = torch.autograd.grad(nearness, current, materialize_grads=True)
         current = sign_step(current.detach(), gradient, size, images, eps)
     return current
 
 
-def _unscaled(labels: Tensor) -> Goal:
-    return Goal(WrongClass(), labels=labels, sharpness=torch.ones_like(labels))
+def _unscaled(labels: Tensor) -> Loss:
+    return Goal(WrongClass(), labels=labels, sharpness=torch.ones_like(labels)).loss
 
 
-def fgsm(scores: Scores, images: Tensor, goal: Goal, eps: float) -> Tensor:
-    return pgd_steps(scores, images, goal, images, eps, eps, 1)
+def _step_size(eps: float, steps: int) -> float:
+    return eps * (1.25 if steps == 1 else 2.5 / steps)
+
+
+def divergence(clean: Tensor, scores: Tensor) -> Tensor:
+    """(N,) Kullback-Leibler divergences of the clean prediction from the other."""
+    return F.kl_div(
+        scores.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True
+    ).sum(1)
+
+
+def fgsm(scores: Scores, images: Tensor, loss: Loss, eps: float) -> Tensor:
+    return pgd_steps(scores, images, loss, images, eps, 1, eps)
 
 
 def pgd(
-    scores: Scores, images: Tensor, goal: Goal, eps: float, steps: int, generator: Generator
+    scores: Scores, images: Tensor, loss: Loss, eps: float, steps: int, generator: Generator
 ) -> Tensor:
-    size = eps * (1.25 if steps == 1 else 2.5 / steps)
-    return pgd_steps(scores, images, goal, random_start(images, eps, generator), eps, size, steps)
+    start = random_start(images, eps, generator)
+    return pgd_steps(scores, images, loss, start, eps, steps, _step_size(eps, steps))
 
 
-def weighted_inputs(
+def attacked(
     scores: Scores,
     images: Tensor,
     labels: Tensor,
     method: Training,
     done: float,
     generator: Generator,
-) -> list[tuple[float, Tensor]]:
-    """The images of this step's loss, each with its weight. `done` runs from 0 to 1."""
+) -> Tensor:
+    """The images after the mode's inner attack. `done` runs from 0 to 1."""
     eps = float(method.eps) * (min(1, done / method.warm_up) if method.warm_up else 1)
-    goal = _unscaled(labels)
-    if method.mode == "plain":
-        return [(1, images)]
-    if method.mode == "mixed":
-        return [(method.alpha, images), (1 - method.alpha, fgsm(scores, images, goal, eps))]
-    if method.mode == "minmax" and method.steps == 1:
-        return [(1, fgsm(scores, images, goal, eps))]
-    steps = 1 if method.mode == "fast" else method.steps
-    return [(1, pgd(scores, images, goal, eps, steps, generator))]
+    mode, steps = method.mode, 1 if method.mode == "fast" else method.steps
+    if mode == "plain":
+        return images
+    if mode == "mixed" or (mode == "minmax" and steps == 1):
+        return fgsm(scores, images, _unscaled(labels), eps)
+    if mode != "trades":
+        return pgd(scores, images, _unscaled(labels), eps, steps, generator)
+    with torch.no_grad():
+        loss = partial(divergence, scores(images))
+    start = random_start(images, TRADES_START, generator)
+    return pgd_steps(scores, images, loss, start, eps, steps, _step_size(eps, steps))
+
+
+def training_loss(
+    scores: Scores, images: Tensor, attacked: Tensor, labels: Tensor, method: Training
+) -> Tensor:
+    if method.mode not in ("mixed", "trades"):
+        return F.cross_entropy(scores(attacked), labels)
+    clean, changed = scores(images), scores(attacked)
+    clean_loss = F.cross_entropy(clean, labels)
+    if method.mode == "trades":
+        return clean_loss + method.beta * divergence(clean, changed).mean()
+    return method.alpha * clean_loss + (1 - method.alpha) * F.cross_entropy(changed, labels)
 
 
 def learning_rate(method: Training, done: float) -> float:
@@ -94,10 +118,10 @@ def accuracies(
     for images, labels in batches:
         with torch.no_grad():
             clean = scores(images)
-        goal, valid = _unscaled(labels), clean.isfinite().all(1)
+        valid = clean.isfinite().all(1)
         scaled = Goal.of(WrongClass(), Answers(clean, False, valid, clean), labels=labels)
-        one_step = fgsm(scores, images, goal, eps)
-        many_steps = pgd(scores, images, scaled, eps, method.judging_steps, generator)
+        one_step = fgsm(scores, images, _unscaled(labels), eps)
+        many_steps = pgd(scores, images, scaled.loss, eps, method.judging_steps, generator)
         with torch.no_grad():
             right = [s.argmax(1) == labels for s in (clean, scores(one_step), scores(many_steps))]
         # Where the gradient is zero, neither attack has shown anything.

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from evo_attack.errors import InputError, parse_amount, require_choice, require_integer
 from evo_attack.threats import Amount, parse_eps
 
-Mode = Literal["plain", "mixed", "minmax", "fast"]
+Mode = Literal["plain", "mixed", "minmax", "fast", "trades"]
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,12 @@ class Training:
     Attributes:
         mode: `plain` trains on clean images; `mixed` on clean and FGSM images (Goodfellow et
             al.); `minmax` on PGD images (Madry et al.); `fast` on one long step from a random
-            start (Wong et al.).
+            start (Wong et al.); `trades` on clean images, and against the change in the prediction
+            under PGD (Zhang et al.).
         eps: The L-infinity bound to train against and to judge by, such as 8/255.
         epochs: The passes over the images.
         alpha: For `mixed`, the weight of the clean loss.
-        steps: For `minmax`, the steps of the inner attack. 1 is FGSM.
+        steps: For `minmax` and `trades`, the steps of the inner attack. For `minmax`, 1 is FGSM.
         warm_up: The share of the run over which the bound grows from 0 to eps.
         learning_rate: AdamW's rate rises to this over 40% of the run, and then falls to 0.
         weight_decay: AdamW's weight decay.
@@ -29,7 +30,8 @@ class Training:
         mirror: Flip half of the images from left to right.
         held_out: How many images are kept back to judge each epoch. By default a tenth, up
             to 1,000.
-        judging_steps: The steps of the PGD that judges.
+        judging_steps: The steps of the PGD that judges each epoch.
+        beta: For `trades`, the weight of the change in the prediction.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -52,11 +54,13 @@ class Training:
     mirror: bool = False
     held_out: int | None = None
     judging_steps: int = 20
+    beta: float = 6.0
 
     def __post_init__(self) -> None:
         require_choice("mode", self.mode, get_args(Mode))
         object.__setattr__(self, "eps", parse_eps(self.eps))
         parse_amount("learning_rate", self.learning_rate)
+        object.__setattr__(self, "beta", parse_amount("beta", self.beta))
         for name in ("epochs", "steps", "batch_size", "judging_steps"):
             require_integer(name, getattr(self, name))
         require_integer("shift", self.shift, least=0)
