@@ -23,7 +23,7 @@ from evo_attack.executors.progress import OnProgress
 from evo_attack.fooling.encodings import Direct, Encoding
 from evo_attack.methods.base import Method
 from evo_attack.methods.query_only import Pixel
-from evo_attack.methods.suites import Entry, Threats
+from evo_attack.methods.suites import Entry, Suite, Threats
 from evo_attack.methods.with_gradients import UniversalPatch
 from evo_attack.models.loading import load_model
 from evo_attack.models.model import Model
@@ -487,8 +487,9 @@ def compare(
         images: What `load_images` takes. Paths and datasets are read a unit at a time.
         labels: Class numbers or names, a labels file, or "predicted". None means those that
             the images come with, or else the model's own predictions.
-        methods: `Threats(...)`, for each threat with gradients, scores, labels and at random;
-            or a list of methods. Those that a model cannot support are skipped.
+        methods: `Threats(...)`, for each threat with gradients, scores, labels and at random,
+            and then a longer last search of the survivors; or a list of methods. Those that a
+            model cannot support are skipped.
         budget: The most queries per search, the clean and the confirming one included.
         seed: Fixes the result on a given device.
         target: The class to reach: one for all, one per image, or "random".
@@ -524,14 +525,14 @@ def compare(
         ['gradients', 'scores']
     """
     methods = Threats() if methods is None else methods
+    settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
     if isinstance(methods, Threats):
-        entries, given = methods.entries(), asdict(methods)
+        suite, given = methods.suite(budget), asdict(methods)
     elif isinstance(methods, Sequence) and methods and all(isinstance(m, Method) for m in methods):
-        entries, given = [Entry(method) for method in methods], {}
+        suite, given = Suite([Entry(method) for method in methods]), {}
     else:
         raise InputError(f"methods must be Threats(...) or a list of methods, not {methods!r}.")
     criterion, labels = _criterion(criterion, target, labels)
-    settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "comparison") as folder, shared_workers(engine) as engine:
         if isinstance(models, Mapping):
@@ -544,7 +545,7 @@ def compare(
         _require_truth_for_each(criterion, subjects[0][1])
         target = criterion.target if isinstance(criterion, TargetClass) else None
         given["target"] = target if isinstance(target, str | int) else None
-        run = CompareRun(subjects, entries, criterion, mask, settings, engine, progress)
+        run = CompareRun(subjects, suite, criterion, mask, settings, engine, progress)
         comparison = run.run(folder, given)
     return _presented(comparison)
 

@@ -68,7 +68,7 @@ class Case:
         methods += [ea.FGSM(), ea.PGD(), ea.SparsePGD(pixels), ea.LBFGS()]
         methods += [ea.UniversalPatch(steps=self.budget // 4), ea.Direct(), ea.CPPN()]
         named = {method.name: method for method in methods}
-        named["train"] = ea.Training(epochs=1, batch_size=100 if side < 100 else 8)
+        named["train"] = ea.Training(epochs=1, batch_size=100 if side < 100 else 8, final_images=0)
         if self.model.differentiable:
             return named
         return {name: named[name] for name in ("pixel", "linf", "l2", "patch", "direct", "cppn")}

@@ -1,109 +1,139 @@
-"""Robust accuracy on the zoo: ours beside torchattacks', whose images are rounded to 8 bits.
+"""Ours beside torchattacks' on the zoo: robust accuracy, and success against queries.
 
-python scripts/benchmark_yardstick.py torchvision:mnist-test torchvision:cifar10-test
+python scripts/benchmark_yardstick.py accuracy torchvision:mnist-test torchvision:cifar10-test
+python scripts/benchmark_yardstick.py queries torchvision:mnist-test torchvision:cifar10-test
 
 Train the zoo first (zoo.py). Needs: pip install --no-deps torchattacks
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Annotated
 
 import torch
 import torchattacks
 from benchmarking import Plain, now, print_table
-from cyclopts import run
+from cyclopts import App, Parameter
 from torch import Tensor, nn
-from zoo import DIGITS, MEMBERS
+from zoo import MEMBERS, Subjects
 
 import evo_attack as ea
 
-HEADINGS = (
-    "Network", "Threat", "Clean", "APGD", "Peers' APGD and APGD-T", "Their time over ours",
-    "compare", "With Square too",
-)  # fmt: skip
+MARKS = (50, 100, 500, 1000, 2500, 5000)
+Flat = Annotated[Subjects, Parameter(name="*")]
+app = App(help=__doc__)
 
 
-def survivors(
-    model: nn.Module, images: Tensor, labels: Tensor, threat: ea.Threat, attack: Callable
-) -> Tensor:
-    """Which images stay right. A rounded change that passes the bound is scaled back into it."""
-    if len(images) == 0:
-        return torch.zeros(0, dtype=torch.bool, device=images.device)
-    found = (attack(images / 255, labels).detach() * 255).round().to(torch.uint8)
-    found = threat.project(
-        images, found, torch.full_like(labels, threat.bound, dtype=torch.float64)
-    )
-    with torch.no_grad():
-        return model(found / 255).argmax(1) == labels
+@dataclass
+class Case:
+    name: str
+    model: ea.Model
+    images: Tensor
+    labels: Tensor
+    method: ea.APGD
+
+    @property
+    def for_peers(self) -> dict[str, object]:
+        bound = self.method.threat.bound
+        norm, eps = ("L2", bound) if self.method.norm == "l2" else ("Linf", bound / 255)
+        return {"norm": norm, "eps": eps, "seed": 0}
 
 
-def row(
-    name: str, model: ea.Model, images: Tensor, labels: Tensor, method: ea.APGD, square: int
-) -> list[object]:
-    ours = ea.attack(model, images, labels, method)
-    plain, threat, is_l2 = Plain(model), method.threat, method.norm == "l2"
-    on_device, right = (
-        (images.to(plain.device), labels.to(plain.device)),
-        ours.correct.to(plain.device, copy=True),
-    )
-    peer = {
-        "norm": "L2" if is_l2 else "Linf",
-        "eps": threat.bound / (1 if is_l2 else 255),
-        "seed": 0,
-    }
-
-    def cascade(*attacks: Callable) -> int:
-        for attack in attacks:
-            rest = (part[right] for part in on_device)
-            right[right.clone()] = survivors(plain, *rest, threat, attack(plain, **peer))
-        return int(right.sum())
-
-    began = now()
-    theirs = cascade(partial(torchattacks.APGD, steps=100), partial(torchattacks.APGDT, steps=100))
-    cells = [
-        name,
-        threat,
-        int(ours.correct.sum()),
-        int((ours.correct & ~ours.success).sum()),
-        theirs,
-    ]
-    cells.append(f"{(now() - began) / ours.seconds:.1f}")
-    if square:
-        threats = ea.Threats(method.norm, **{method.norm: method.eps})
-        (case,) = ea.compare(model, images, labels, threats).summary()["worst_case"]
-        cells.append(case["correct"] - case["fooled"])
-        cells.append(cascade(partial(torchattacks.Square, n_queries=square, resc_schedule=False)))
-    print(*cells, sep=" | ", file=sys.stderr)
-    return cells
+def cases(subjects: Subjects) -> Iterator[Case]:
+    for name, model, images, labels in subjects:
+        linf, l2 = (MEMBERS[name].linf, MEMBERS[name].l2) if name in MEMBERS else ("76/255", 2)
+        for method in (ea.APGD(linf), ea.APGD(l2, "l2")):
+            yield Case(name, model, images, labels, method)
 
 
-def main(
-    mnist: str,
-    cifar10: str,
-    /,
-    *,
-    names: tuple[str, ...] = tuple(MEMBERS),
-    robust_mnist: str | None = None,
-    first: int = 100,
-    square: int = 5000,
-) -> None:
-    """Each figure is the number of images that are right and were not fooled.
+def shown(row: list[object]) -> list[object]:
+    print(*row, sep=" | ", file=sys.stderr)
+    return row
+
+
+def cascade(case: Case, right: Tensor, *attacks: Callable) -> int:
+    """It clears `right` where they fool. A rounded change that passes the bound is scaled back."""
+    model, threat = Plain(case.model), case.method.threat
+    for attack in attacks:
+        if not right.any():
+            break
+        images, labels = (part[right].to(model.device) for part in (case.images, case.labels))
+        found = attack(model, **case.for_peers)(images / 255, labels).detach()
+        bounds = torch.full_like(labels, threat.bound, dtype=torch.float64)
+        found = threat.project(images, (found * 255).round().byte(), bounds)
+        with torch.no_grad():
+            right[right.clone()] = (model(found / 255).argmax(1) == labels).cpu()
+    return int(right.sum())
+
+
+@app.command
+def accuracy(subjects: Flat, *, fab: bool = False) -> None:
+    """The images that are right and were not fooled.
 
     Args:
-        names: Of the zoo's networks; by default all.
-        robust_mnist: One more MODEL, judged at L-infinity 76/255 and L2 2.
-        square: The queries of the peers' Square. 0 leaves out both it and `compare`.
+        fab: Let the peers end with targeted FAB, which makes them all of AutoAttack.
     """
-    cases = [(n, MEMBERS[n](), MEMBERS[n].linf, MEMBERS[n].l2) for n in names]
-    if robust_mnist:
-        cases.append(("robust_mnist", ea.load_model(robust_mnist, shape=DIGITS), "76/255", 2))
     rows = []
-    for name, model, linf, l2 in cases:
-        data = ea.load_images(mnist if model.shape == DIGITS else cifar10, model, first=first)
-        rows += [row(name, model, *data, m, square) for m in (ea.APGD(linf), ea.APGD(l2, "l2"))]
-    print_table(HEADINGS[: len(rows[0])], rows)
+    for case in cases(subjects):
+        data, method = (case.model, case.images, case.labels), case.method
+        ours = ea.attack(*data, method)
+        comparison = ea.compare(*data, ea.Threats(method.norm, **{method.norm: method.eps}))
+        (worst,) = comparison.summary()["worst_case"]
+        right, began = ours.correct.clone(), now()
+        white = [partial(kind, steps=100) for kind in (torchattacks.APGD, torchattacks.APGDT)]
+        by_gradients = cascade(case, right, *white)
+        rest = [partial(torchattacks.Square, n_queries=5000, resc_schedule=False)]
+        rest += [partial(torchattacks.FAB, steps=100, multi_targeted=True)] * fab
+        by_all = cascade(case, right, *rest)
+        counts = worst["correct"], int((ours.correct & ~ours.success).sum()), by_gradients
+        counts += worst["correct"] - worst["fooled"], by_all
+        ratio = f"{comparison.seconds / (now() - began):.2f}"
+        rows.append(shown([case.name, method.threat, *counts, ratio]))
+    headings = ["Clean", "APGD", "APGD and APGD-T", "compare", "All peers", "Our time over theirs"]
+    print_table(["Network", "Threat", *headings], rows)
+
+
+class Rounding(nn.Sequential):
+    """It takes 8-bit images. Square drops the images that it fools, so batch sizes count them."""
+
+    def __init__(self, model: Plain) -> None:
+        super().__init__(model)
+        self.sizes: list[int] = []
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.sizes.append(len(images))
+        return super().forward((images * 255).round() / 255)
+
+
+@torch.no_grad()
+def square_counts(case: Case, correct: Tensor, first_share: float) -> list[int]:
+    model = Rounding(Plain(case.model)).to(memory_format=torch.channels_last)
+    options = {"n_queries": MARKS[-1], "p_init": first_share, "resc_schedule": False}
+    torchattacks.Square(model, **case.for_peers, **options)(
+        case.images[correct] / 255, case.labels[correct]
+    )
+    # Its first call is about the clean images.
+    left = model.sizes[1:] + [0] * (MARKS[-1] + 1)
+    return [int(correct.sum()) - left[mark] for mark in MARKS]
+
+
+@app.command
+def queries(subjects: Flat) -> None:
+    """The images fooled within so many queries: ours, and the better of two settings of Square."""
+    rows = []
+    for case in cases(subjects):
+        is_l2 = case.method.norm == "l2"
+        method = (ea.L2 if is_l2 else ea.Linf)(case.method.eps)
+        ours = ea.attack(case.model, case.images, case.labels, method, MARKS[-1])
+        fooled = [int((ours.success & (ours.first_success <= mark)).sum()) for mark in MARKS]
+        shares = (0.8, 0.1 if is_l2 else 0.05)
+        theirs = map(max, *(square_counts(case, ours.correct, share) for share in shares))
+        cells = [f"{own} / {peer}" for own, peer in zip(fooled, theirs, strict=True)]
+        rows.append(shown([case.name, method.threat, int(ours.correct.sum()), *cells]))
+    print_table(["Network", "Threat", "Correct", *MARKS], rows)
 
 
 if __name__ == "__main__":
-    run(main)
+    app()

@@ -18,9 +18,11 @@ ASSETS = Path(__file__).parent.parent / "evo_attack" / "assets"
 SHIPPED_IMAGES = 300
 TRAINING = {
     "cifar10": ea.Training(
-        "plain", epochs=10, weight_decay=0.05, shift=2, mirror=True, judging_steps=1
+        "plain", epochs=10, weight_decay=0.05, shift=2, mirror=True, judging_steps=1, final_images=0
     ),
-    "mnist": ea.Training("plain", epochs=8, weight_decay=0.05, shift=2, judging_steps=1),
+    "mnist": ea.Training(
+        "plain", epochs=8, weight_decay=0.05, shift=2, judging_steps=1, final_images=0
+    ),
 }
 
 

@@ -50,7 +50,9 @@ def main(mnist: str, cifar10: str, /) -> None:
     for images, shape, limit in ((mnist, DIGITS, 5000), (cifar10, OBJECTS, 20_000)):
         for build in (tiny, large):
             torch.manual_seed(0)
-            method = ea.Training("plain", epochs=2, learning_rate=0.002, judging_steps=1)
+            method = ea.Training(
+                "plain", epochs=2, learning_rate=0.002, judging_steps=1, final_images=0
+            )
             result = ea.train(build(*shape[:2]), images, None, method, first=limit)
             name = f"{build.__name__}{shape[1]}"
             save_file(result.model.network.state_dict(), WEIGHTS / f"{name}.safetensors")

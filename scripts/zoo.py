@@ -3,7 +3,7 @@
 Train them once: python scripts/zoo.py torchvision:mnist-train torchvision:cifar10-train
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -107,6 +107,33 @@ MEMBERS = {member.name: member for member in TUNING + HELD_BACK}
 globals().update(MEMBERS)
 
 
+@dataclass(frozen=True)
+class Subjects:
+    """The networks of a benchmark, each with its images and labels.
+
+    Attributes:
+        mnist: IMAGES for the networks of digits.
+        cifar10: IMAGES for the others.
+        names: Of the zoo's networks; by default those that are held back.
+        robust_mnist: One more MODEL of digits.
+        first: How many images each gets.
+    """
+
+    mnist: str
+    cifar10: str
+    names: tuple[str, ...] = tuple(member.name for member in HELD_BACK)
+    robust_mnist: str | None = None
+    first: int = 100
+
+    def __iter__(self) -> Iterator[tuple[str, ea.Model, Tensor, Tensor]]:
+        models = {name: MEMBERS[name]() for name in self.names}
+        if self.robust_mnist:
+            models["robust_mnist"] = ea.load_model(self.robust_mnist, shape=DIGITS)
+        for name, model in models.items():
+            source = self.mnist if model.shape == DIGITS else self.cifar10
+            yield name, model, *ea.load_images(source, model, first=self.first)
+
+
 def main(mnist: str, cifar10: str, /) -> None:
     """Train those that are missing."""
     WEIGHTS.mkdir(parents=True, exist_ok=True)
@@ -115,7 +142,7 @@ def main(mnist: str, cifar10: str, /) -> None:
             continue
         torch.manual_seed(0)
         images = mnist if member.shape == DIGITS else cifar10
-        method = replace(member.training, judging_steps=5, held_out=300)
+        method = replace(member.training, judging_steps=5, held_out=300, final_images=0)
         trained = ea.train(member.build(), images, None, method)
         save_file(trained.model.network.state_dict(), path)
         print(f"{name}: {trained.summary()['clean_accuracy']:.1%} in {trained.seconds:.0f} s")

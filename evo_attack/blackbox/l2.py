@@ -1,124 +1,78 @@
-"""The L2 searches: an evolution strategy that follows estimated slopes, and stock CMA-ES."""
+"""The guided L2 search. It spreads its change along the slopes, or gathers it if that pays.
 
-import math
+A network trained against small noise ignores a thin change, and gives way to a few large ones.
+"""
+
 from functools import partial
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from deap import cma
 from torch import Tensor
 
-from evo_attack.blackbox.linf import shifted
-from evo_attack.blackbox.strategies import StockStrategies
-from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.evolve.operators import offspring_count
-from evo_attack.evolve.search import AttackSearch
+from evo_attack.blackbox.guided_noise import GuidedNoise
 from evo_attack.evolve.toolbox import Operators
-from evo_attack.proposals.strokes import HEIGHT, OWNER, Strokes
+from evo_attack.proposals.grid import blocked, onto_sphere, unit
+from evo_attack.proposals.strokes import FLIPS, OWNER, SIZE
 
-AREA = 0.3
-PROBE_SHARE, LEAST_PROBE_LEVELS = 0.2, 1.2
-"""A probe's length as a share of eps, and the least RMS that outweighs rounding."""
-FADE = 0.985
-"""Per query: slopes go stale as the search moves on."""
-CMA_SIDE = 8
-
-
-def onto_sphere(images: Tensor, directions: Tensor, eps: float) -> Tensor:
-    """Each uint8 image moved along its direction, as far as eps allows on the 8-bit grid."""
-    pixels, radius = images.flatten(1).float(), 255 * eps * (1 - 1e-6)
-    change = F.normalize(directions.flatten(1)).mul_(radius)
-    darkest, brightest, tried = -pixels, 255 - pixels, torch.empty_like(pixels)
-
-    def on_the_grid(scale: Tensor) -> Tensor:
-        return torch.mul(change, scale, out=tried).round_().clamp_(darkest, brightest)
-
-    scale = torch.ones_like(pixels[:, :1])
-    fitting, too_long = scale / 8, scale * 8
-    for _ in range(6):
-        length = on_the_grid(scale).norm(dim=1, keepdim=True)
-        fits = length <= radius
-        fitting, too_long = scale.where(fits, fitting), too_long.where(fits, scale)
-        # Length is proportional to scale, unless most values are below one level: then bisect.
-        scale = scale * (0.998 * radius) / length
-        scale = scale.where((scale > fitting) & (scale < too_long), (fitting * too_long).sqrt())
-    # Rounding at most doubles a value, so the first `fitting`, never tried, fits too.
-    return on_the_grid(fitting).add_(pixels).to(torch.uint8).view_as(images)
+SIDE_HALF_LIFE = 300
+ERASING_SHARE = 0.05
+MOST_BLOCKED = 0.3
+"""The share of a bump that may push against black or white before it is turned over."""
+ROUNDS = 4
 
 
-class GradientEstimation(AttackSearch):
-    """A generation is the parent, then probes around it: the parent plus one stroke's wave each.
+class BumpsAndSlopes(GuidedNoise):
+    """A child adds a bump and a step along the slopes, and is scaled back to eps.
 
-    The probes may pass eps. Their slopes add up to a direction, and the next parent lies along it.
+    A bump is a stroke's wave. A stroke that flips takes the change out of its window instead.
+
+    Attributes:
+        blocked: Where the parent is black or white.
+        uphill: (searches, 2, C, H, W) the slopes that it is free to follow, and their cubes, which
+            leave only the steepest. Each has length 1.
     """
 
-    per_search: tuple[str, ...] = ("originals", "parent", "direction", "strokes")
-
-    def __init__(self, evaluator: AttackEvaluator) -> None:
-        super().__init__(evaluator)
-        self.eps, self.queries = evaluator.threat.bound, 0
-        self.originals = self.parent = evaluator.originals
-        self.direction = torch.zeros_like(self.parent, dtype=torch.float32)
-        self.strokes = Strokes(
-            self.searches, self.shape, self.generator, mask=(mask := evaluator.mask)
-        )
-        values = AREA * self.parent[0].numel() * (1 if mask is None else float(mask.float().mean()))
-        self.probe_length = max(
-            PROBE_SHARE * 255 * self.eps, LEAST_PROBE_LEVELS * math.sqrt(values)
-        )
+    settings = (
+        (0.1, 0.2, 0.45, 0.9),  # the bump's side, as a share of the image's at first
+        (0.25, 0.5, 0.9, 1.6),  # its length, as a multiple of eps
+        (0, 0.1, 0.3, 0.8),  # the step's length
+        (0, 0, 1, 1),  # whether it follows the cubes
+    )
+    # Large bumps move even rounded scores, while the slopes that it also needs stay hidden.
+    informative_share = 0.9
 
     def operators(self) -> Operators:
-        return {"mutate": partial(self.strokes.draw, area=AREA)}
+        return {"mutate": partial(self.strokes.draw, area=1, flips=ERASING_SHARE)}
 
     def adapters(self) -> Operators:
-        return {"mutate": partial(self.strokes.draw_by_deap, area=AREA)}
+        return {"mutate": partial(self.strokes.draw_by_deap, area=1, flips=ERASING_SHARE)}
 
-    @property
-    def generation_size(self) -> int:
-        return 5 + offspring_count(self.queries // 2, most=27)
-
-    def generate(self) -> Tensor:
-        strokes = self.toolbox.mutate(self.generation_size)
-        strokes[:, 0, HEIGHT] = 0
-        return strokes
-
-    def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        return shifted(self.parent.index_select(0, genes[:, OWNER].long()), self._probes(genes))
-
-    def update(self, genes: Tensor, fitness: Tensor) -> None:
-        slopes = fitness[:, 1:] - fitness[:, :1]
-        known = slopes.isfinite()
-        slopes = slopes.where(known, 0)
-        self.strokes.learn(genes[:, 1:], slopes.square(), known)
-        self.direction *= FADE ** (genes.shape[1] / (1 + self.queries / 100))
-        # A few children at a time, so that the probes of a whole unit are never held at once.
-        for some, weights in zip(genes[:, 1:].split(8, 1), slopes.split(8, 1), strict=True):
-            probes = self._probes(some.flatten(0, 1)).view(*weights.shape, -1).float()
-            self.direction.view(len(genes), 1, -1).baddbmm_(weights[:, None], probes)
-        self.parent = onto_sphere(self.originals, self.direction, self.eps)
-        self.queries += genes.shape[1]
-
-    def _probes(self, strokes: Tensor) -> Tensor:
-        """int16 (N, C, H, W) levels."""
-        wave = self.strokes.waves(strokes)
-        length = wave.norm(dim=(2, 3), keepdim=True)
-        wave *= self.probe_length / math.sqrt(self.channels) / length.clamp_(min=1e-3)
-        return wave.round_().short() * self.strokes.colours(strokes).short()
-
-
-class CoarseCma(StockStrategies):
-    """DEAP's CMA-ES over a change of 8x8 values per channel, enlarged and scaled to eps."""
-
-    def __init__(self, evaluator: AttackEvaluator) -> None:
-        channels, height, width = evaluator.oracle.shape
-        self.eps = evaluator.threat.bound
-        self.coarse = channels, min(height, CMA_SIDE), min(width, CMA_SIDE)
-        super().__init__(evaluator, genes=math.prod(self.coarse))
-
-    def operators(self) -> Operators:
-        return {"strategy": lambda genes: cma.Strategy(np.zeros(genes), sigma=1.0)}
+    def genes(self, settings: Tensor) -> Tensor:
+        self.blocked, slopes = blocked(self.parent).float(), self.slopes.mean
+        uphill = unit((slopes * self.blocked).le_(0).mul_(slopes))
+        self.uphill = torch.stack([uphill, unit(uphill**3)], 1)
+        strokes = self.toolbox.mutate(settings.shape[1])
+        sides = settings[:, :, :1] * (1 + self.age.view(-1, 1, 1) / SIDE_HALF_LIFE).rsqrt_()
+        strokes[:, :, SIZE].mul_(sides).round_().clamp_(min=1)
+        strokes[:, :, FLIPS].mul_(self.age[:, None] > 0)
+        return torch.cat([strokes, settings], 2)
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        directions = F.interpolate(genes.view(-1, *self.coarse), images.shape[2:], mode="bilinear")
-        return onto_sphere(images, self.evaluator.masked(directions), self.eps)
+        owners, windows = genes[:, OWNER].long(), self.strokes.windows(genes)
+        erasing, _, length, step = genes[:, FLIPS:-1, None, None, None].unbind(1)
+        eps = self.bound[owners, None]
+        radius = 255 * eps[:, :, None, None]
+        pixels, aim = images.float(), self.parent.index_select(0, owners).float()
+        aim.lerp_(pixels, windows * erasing)
+        aim.addcmul_(*self._bump(genes, owners, windows, radius * length * (1 - erasing)))
+        aim.addcmul_(self.uphill[owners, genes[:, -1].long()], radius * step)
+        return onto_sphere(images, aim.clamp_(0, 255).sub_(pixels), eps, ROUNDS)
+
+    def _bump(
+        self, genes: Tensor, owners: Tensor, windows: Tensor, length: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As two factors: (N, 1, H, W) waves, and (N, C, 1, 1) heights."""
+        wave, colours = unit(self.strokes.waves(genes, windows)), self.strokes.colours(genes)
+        energy = wave.abs().mul_(wave).flatten(2)
+        pushing = (energy @ self.blocked.index_select(0, owners).flatten(2).mT).view_as(colours)
+        turned = (pushing * colours).mean(1, keepdim=True) > MOST_BLOCKED
+        return wave, colours * length.where(~turned, -length) / self.channels**0.5

@@ -5,42 +5,33 @@ import math
 import torch
 from torch import Tensor
 
-from evo_attack.data.image_format import Shape
-from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.evolve.operators import offspring_count
-from evo_attack.evolve.search import AttackSearch
+from evo_attack.blackbox.guided_noise import GuidedNoise
 from evo_attack.evolve.toolbox import Operators
-from evo_attack.proposals.strokes import HEIGHT, OWNER, Strokes
+from evo_attack.proposals.grid import shifted, unit
+from evo_attack.proposals.strokes import FLIPS, OWNER, SIZE
 
-WHOLE_STROKES = 4
-FIRST_AREA = 0.12
-AREA_HALF_LIFE = 30
-FLIP_SHARE = 0.3
+WHOLE_STROKES = 3
+FIRST_AREA, AREA_HALF_LIFE, AREA_EXPONENT = 0.3, 100, 0.7
+GAIN_HALF_LIFE = 30
+FLIP_SHARE = 0.1
+TYPICAL = 16
+"""The confidence that stands for the slopes' root mean square, in a scale that fits int8."""
+CERTAIN = 100
+"""A child that asks for this much ignores the slopes: coherent textures fool some models best."""
 
 
-def shifted(images: Tensor, change: Tensor) -> Tensor:
-    return images.short().add_(change).clamp_(0, 255).to(torch.uint8)
+class SignedNoise(GuidedNoise):
+    """A sign changes unless the slopes speak for it too strongly, or if they speak against it.
 
-
-class StrokeSearch(AttackSearch):
-    """Hill-climbing on a canvas of signs.
-
-    Small strokes add up almost linearly, so a large generation's good strokes are all kept. Its
-    first child is then the parent itself, whose fitness nobody has seen yet.
+    Attributes:
+        signs: int8, the parent's.
+        confidence: int8, each slope times its sign.
     """
 
-    per_search: tuple[str, ...] = ("signs", "fitness", "strokes")
-
-    def __init__(
-        self, evaluator: AttackEvaluator, canvas: Shape, centre_weight: float, mask: Tensor | None
-    ) -> None:
-        super().__init__(evaluator)
-        self.signs = torch.zeros(
-            self.searches, *canvas, dtype=torch.int8, device=self.generator.device
-        )
-        self.fitness = torch.full_like(evaluator.clean_fitness(), -torch.inf)
-        self.strokes = Strokes(self.searches, canvas, self.generator, centre_weight, mask)
-        self.queries = 0
+    settings = (
+        (0.3, 0.55, 1, 1.7),  # the stroke's side, as a multiple of the schedule's
+        (0.5 * TYPICAL, TYPICAL, CERTAIN, CERTAIN),  # the confidence that resists a stroke
+    )
 
     def operators(self) -> Operators:
         return {"mutate": self.strokes.draw}
@@ -48,53 +39,32 @@ class StrokeSearch(AttackSearch):
     def adapters(self) -> Operators:
         return {"mutate": self.strokes.draw_by_deap}
 
-    def area(self) -> float:
-        return FIRST_AREA / (1 + self.queries / AREA_HALF_LIFE)
+    def genes(self, settings: Tensor) -> Tensor:
+        rising = (self.parent > self.originals).logical_or_(self.parent == 255)
+        self.signs = rising.view(torch.int8).mul_(2).sub_(1)
+        slopes = unit(self.slopes.mean).mul_(TYPICAL * math.sqrt(math.prod(self.shape)))
+        self.confidence = slopes.clamp_(1 - CERTAIN, CERTAIN - 1).to(torch.int8).mul_(self.signs)
+        strokes = self.toolbox.mutate(settings.shape[1], area=FIRST_AREA, flips=FLIP_SHARE)
+        age = self.age.view(-1, 1, 1)
+        sides = settings[:, :, :1] * (1 + age / AREA_HALF_LIFE).pow_(-AREA_EXPONENT / 2)
+        starting = age < WHOLE_STROKES
+        strokes[:, :, SIZE].mul_(sides).round_().clamp_(min=1).masked_fill_(starting, math.inf)
+        strokes[:, :, FLIPS, None].masked_fill_(starting, 0)
+        settings[:, :, 1:2].masked_fill_(starting, CERTAIN)
+        return torch.cat([strokes, settings], 2)
 
-    def generate(self) -> Tensor:
-        if self.queries < WHOLE_STROKES:
-            return self.toolbox.mutate(1, area=math.inf)
-        offspring = offspring_count(self.queries // 2, most=32)
-        strokes = self.toolbox.mutate(
-            offspring if offspring >= 8 else 1, area=self.area(), flips=FLIP_SHARE
-        )
-        if strokes.shape[1] > 1:
-            strokes[:, 0, HEIGHT] = 0
-        return strokes
-
-    def canvases(self, strokes: Tensor) -> Tensor:
-        return self.strokes.painted(self.signs.index_select(0, strokes[:, OWNER].long()), strokes)
-
-    def update(self, genes: Tensor, fitness: Tensor) -> None:
-        offspring = genes.shape[1]
-        if offspring > 1:
-            self.fitness = fitness[:, 0]
-        change = (fitness - self.fitness[:, None]).where(fitness.isfinite(), -torch.inf)
-        if self.queries:
-            known = change.isfinite() & (genes[:, :, HEIGHT] > 0)
-            # Gains dwindle as the strokes shrink; scaled, late ones teach as much as early ones.
-            self.strokes.learn(
-                genes, change.clamp(min=0) * (1 + self.queries / AREA_HALF_LIFE), known
-            )
-        gains, best = change.topk(math.ceil(offspring / 3))
-        # Ties are kept, to drift across scores that are flat or rounded.
-        kept = gains >= (0 if self.queries else -torch.inf)
-        parents = self.signs.clone() if offspring > 1 else self.signs
-        for rank in reversed(range(best.shape[1])):
-            if len(searches := kept[:, rank].nonzero()[:, 0]):
-                before = parents.index_select(0, searches)
-                after = self.strokes.painted(before, genes[searches, best[searches, rank]])
-                if offspring > 1:  # the other strokes stay where this one changes nothing
-                    after = after.where(after != before, self.signs.index_select(0, searches))
-                self.signs[searches] = after
-        self.fitness = self.fitness.maximum(fitness.amax(1))
-        self.queries += offspring
-
-
-class SignedNoise(StrokeSearch):
-    def __init__(self, evaluator: AttackEvaluator) -> None:
-        super().__init__(evaluator, evaluator.oracle.shape, 1.2, evaluator.mask)
-        self.levels = int(evaluator.threat.bound)
+    def rewards(self, changes: Tensor, surprises: Tensor) -> Tensor:
+        """Gains dwindle as the strokes shrink; scaled, late ones teach as much as early ones."""
+        return changes.clamp(min=0).mul_(1 + self.queries / GAIN_HALF_LIFE)
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        return shifted(images, self.canvases(genes).short().mul_(self.levels))
+        owners = genes[:, OWNER].long()
+        signs, confidence = (part.index_select(0, owners) for part in (self.signs, self.confidence))
+        resisting = genes[:, -1, None, None, None].to(torch.int8)
+        least = (resisting == CERTAIN).view(torch.int8) * -CERTAIN
+        painted = self.strokes.painted(signs, genes).ne_(signs)
+        changing = confidence.lt_(resisting.where(painted.bool(), least))
+        # A child like its parent would waste a query, so there the whole stroke is kept.
+        changing |= painted.mul_(1 - changing.amax((1, 2, 3), keepdim=True))
+        signs = signs.addcmul_(signs, changing, value=-2).short()
+        return shifted(images, signs.mul_(self.bound[owners].short().view(-1, 1, 1, 1)))

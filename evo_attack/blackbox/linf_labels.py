@@ -10,12 +10,12 @@ import math
 import torch
 from torch import Tensor
 
-from evo_attack.blackbox.linf import shifted
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import offspring_count, uniform
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
+from evo_attack.proposals.grid import shifted
 from evo_attack.proposals.strokes import FLIPS, HEIGHT, OWNER, SIZE, Strokes
 
 WHOLE_STROKES = 16

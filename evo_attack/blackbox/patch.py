@@ -5,15 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from evo_attack.blackbox.linf import StrokeSearch
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.deap_adapters import StockOperator
-from evo_attack.evolve.operators import normal, pick, uniform
+from evo_attack.evolve.operators import normal, offspring_count, pick, uniform
+from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.places import Places, patch_weights
-from evo_attack.proposals.strokes import HEIGHT
+from evo_attack.proposals.strokes import HEIGHT, OWNER, Strokes
 
+WHOLE_STROKES = 4
 FIRST_AREA, AREA_HALF_LIFE = 0.4, 40
+GAIN_HALF_LIFE = 30
+FLIP_SHARE = 0.3
 SCOUTING = 30
 """Queries during which most generations move the patch. After them, ever fewer do."""
 LEAST_MOVING = 0.1
@@ -38,13 +41,22 @@ def stamp(images: Tensor, signs: Tensor, places: Tensor) -> Tensor:
     return images
 
 
-class MovingPatch(StrokeSearch):
-    per_search = (*StrokeSearch.per_search, "clean", "place", "places")
+class MovingPatch(AttackSearch):
+    """Hill-climbing on a place and a canvas of signs.
+
+    Small strokes add up almost linearly, so a large generation's good strokes are all kept. Its
+    first child is then the parent itself, whose fitness nobody has seen yet.
+    """
+
+    per_search = ("signs", "fitness", "strokes", "clean", "place", "places")
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
+        super().__init__(evaluator)
         self.size, self.clean = int(evaluator.threat.bound), evaluator.clean_fitness()
-        canvas = (evaluator.oracle.shape[0], self.size, self.size)
-        super().__init__(evaluator, canvas, centre_weight=0, mask=None)
+        canvas = (self.channels, self.size, self.size)
+        self.signs = self.clean.new_zeros(self.searches, *canvas, dtype=torch.int8)
+        self.fitness, self.queries = torch.full_like(self.clean, -torch.inf), 0
+        self.strokes = Strokes(self.searches, canvas, self.generator, centre_weight=0)
         weights = None if (mask := evaluator.mask) is None else patch_weights(mask, self.size)
         self.places = Places(
             self.searches, (self.height, self.width), self.generator, CENTRE_WEIGHT, weights
@@ -53,16 +65,13 @@ class MovingPatch(StrokeSearch):
         self.blind, self.moves_owed, self.moving = evaluator.labels_only, 0.0, False
 
     def operators(self) -> Operators:
-        return super().operators() | {"move": self.move}
+        return {"mutate": self.strokes.draw, "move": self.move}
 
     def adapters(self) -> Operators:
         def move(stock: StockOperator, places: Tensor, brood: int) -> Tensor:
             return stock.mutate(places[:, None].expand(-1, brood, -1)).clamp(0, 1)
 
-        return super().adapters() | {"move": move}
-
-    def area(self) -> float:
-        return FIRST_AREA / (1 + (0 if self.blind else self.queries / AREA_HALF_LIFE))
+        return {"mutate": self.strokes.draw_by_deap, "move": move}
 
     def move(self, places: Tensor, brood: int) -> Tensor:
         """Jumps to promising places, and with time more and more nudges."""
@@ -73,7 +82,7 @@ class MovingPatch(StrokeSearch):
         return nudged.where(uniform(self.generator, self.searches, brood, 1) < share, jumps)
 
     def generate(self) -> Tensor:
-        strokes = super().generate()
+        strokes = self._strokes()
         places = self.place[:, None].expand(-1, strokes.shape[1], -1)
         self.moves_owed += max(LEAST_MOVING, 0.8 / (1 + (self.queries / SCOUTING) ** 1.5))
         self.moving = self.moves_owed >= 1 and self.queries > 0 and not self.blind
@@ -86,13 +95,51 @@ class MovingPatch(StrokeSearch):
                 places[:, 0] = self.place
         return torch.cat([strokes, places], 2)
 
+    def _strokes(self) -> Tensor:
+        if self.queries < WHOLE_STROKES:
+            return self.toolbox.mutate(1, area=math.inf)
+        offspring = offspring_count(self.queries // 2, most=32)
+        area = FIRST_AREA / (1 + (0 if self.blind else self.queries / AREA_HALF_LIFE))
+        strokes = self.toolbox.mutate(
+            offspring if offspring >= 8 else 1, area=area, flips=FLIP_SHARE
+        )
+        if strokes.shape[1] > 1:
+            strokes[:, 0, HEIGHT] = 0
+        return strokes
+
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        return stamp(images, self.canvases(genes), genes[:, PLACE])
+        signs = self.strokes.painted(self.signs.index_select(0, genes[:, OWNER].long()), genes)
+        return stamp(images, signs, genes[:, PLACE])
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        if not self.moving:
-            super().update(genes, fitness)
-            return
+        (self._keep_best_place if self.moving else self._keep_good_strokes)(genes, fitness)
+        self.queries += genes.shape[1]
+
+    def _keep_good_strokes(self, genes: Tensor, fitness: Tensor) -> None:
+        offspring = genes.shape[1]
+        if offspring > 1:
+            self.fitness = fitness[:, 0]
+        change = (fitness - self.fitness[:, None]).where(fitness.isfinite(), -torch.inf)
+        if self.queries:
+            known = change.isfinite() & (genes[:, :, HEIGHT] > 0)
+            # Gains dwindle as the strokes shrink; scaled, late ones teach as much as early ones.
+            self.strokes.learn(
+                genes, change.clamp(min=0) * (1 + self.queries / GAIN_HALF_LIFE), known
+            )
+        gains, best = change.topk(math.ceil(offspring / 3))
+        # Ties are kept, to drift across scores that are flat or rounded.
+        kept = gains >= (0 if self.queries else -torch.inf)
+        parents = self.signs.clone() if offspring > 1 else self.signs
+        for rank in reversed(range(best.shape[1])):
+            if len(searches := kept[:, rank].nonzero()[:, 0]):
+                before = parents.index_select(0, searches)
+                after = self.strokes.painted(before, genes[searches, best[searches, rank]])
+                if offspring > 1:  # the other strokes stay where this one changes nothing
+                    after = after.where(after != before, self.signs.index_select(0, searches))
+                self.signs[searches] = after
+        self.fitness = self.fitness.maximum(fitness.amax(1))
+
+    def _keep_best_place(self, genes: Tensor, fitness: Tensor) -> None:
         best_fitness, best = fitness.max(1)
         better = (best_fitness >= self.fitness) | (genes.shape[1] > 1)
         self.place = pick(genes, best)[:, PLACE].where(better[:, None], self.place)
@@ -102,4 +149,3 @@ class MovingPatch(StrokeSearch):
         known = effects.isfinite()
         rewards = (2 * effects).clamp_(max=3).masked_fill_(~known, 0)
         self.places.learn(genes[:, :, PLACE], torch.stack([rewards, known], 2))
-        self.queries += genes.shape[1]

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from evo_attack.blackbox.l2 import onto_sphere
-from evo_attack.blackbox.linf import shifted
 from evo_attack.blackbox.patch import stamp
 from evo_attack.evolve.operators import integers, normal, offspring_count, uniform
 from evo_attack.evolve.search import AttackSearch
+from evo_attack.proposals.grid import onto_sphere, shifted
 from evo_attack.proposals.places import patch_places
 from evo_attack.threats import L2Threat, LinfThreat
 

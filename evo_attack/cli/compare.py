@@ -14,12 +14,21 @@ from evo_attack.cli.gate import exit_code, judge, parse_gate, save_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError
 from evo_attack.methods.suites import Family, Threats
-from evo_attack.results.formatting import classes_covered, conditions, query_rows, share, within
+from evo_attack.results.formatting import (
+    classes_covered,
+    conditions,
+    fooled_by_each,
+    query_rows,
+    share,
+    within,
+)
 from evo_attack.settings import AttackSettings, EngineSettings, read_toml
 from evo_attack.threats import Amount
 
 if TYPE_CHECKING:
     from evo_attack.results.comparison import Comparison
+
+_HEADINGS = ("Threat", "Gradients", "Queries", "Labels", "Last", "Inconclusive", "Robust")
 
 
 def _split_at_commas(hint: Any, tokens: Sequence[Token]) -> Any:
@@ -107,10 +116,7 @@ def print_comparison(comparison: "Comparison") -> None:
         rows = [
             (
                 case["threat"],
-                *(
-                    "not run" if (n := case[f"fooled_with_{view}"]) is None else n
-                    for view in ("gradients", "queries", "labels")
-                ),
+                *fooled_by_each(case),
                 case["inconclusive"],
                 share(case["robust"], case["judged"]),
             )
@@ -118,9 +124,9 @@ def print_comparison(comparison: "Comparison") -> None:
         ]
         covered = f" from {classes_covered(cases[0])}" if summary["reads_classes"] else ""
         title = f"{model}: fooled, of {cases[0]['attacked']:,} images{covered}, {within(summary)}"
-        title += conditions(summary)
-        headings = ("Threat", "Gradients", "Queries", "Labels", "Inconclusive", "Robust to all")
-        print_table(title, rows, headings)
+        if summary["last_budget"]:
+            title += f" (the last search: {summary['last_budget']:,})"
+        print_table(title + conditions(summary), rows, _HEADINGS)
     print_table("Cost", query_rows(summary))
     print_closing(summary["findings"] + summary["notes"], comparison.folder)
 

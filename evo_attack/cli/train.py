@@ -31,6 +31,8 @@ def train(
         seed: Fixes the result on a given device.
         device: Such as cpu or cuda:1. By default CUDA, where there is one.
     """
+    from evo_attack.results.training import EPOCH_COLUMNS, epoch_rows, final_verdict
+
     output = output or options.Output()
     with progress_bar("train") as progress:
         loaded = options.load(model, model_settings)
@@ -42,14 +44,8 @@ def train(
     if output.json:
         print(json.dumps(trained.summary() | {"folder": str(trained.folder)}, indent=2))
         return
-    rows = [
-        (
-            f"{line['epoch']} (kept)" if line["epoch"] == trained.best_epoch else line["epoch"],
-            f"{line['loss']:.3f}",
-            *(f"{line[f'{name}_accuracy']:.1%}" for name in ("clean", "fgsm", "pgd")),
-        )
-        for line in trained.history
-    ]
+    summary = trained.summary()
     title = f"Accuracy on {trained.held_out:,} held-out images, at eps {trained.method.eps:.4g}"
-    print_table(title, rows, ("Epoch", "Loss", "Clean", "FGSM", "PGD"))
+    print_table(title, epoch_rows(trained.history, summary), EPOCH_COLUMNS)
+    print(*final_verdict(summary))
     print_closing(trained.notes, trained.folder)

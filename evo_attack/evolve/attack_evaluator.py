@@ -44,6 +44,8 @@ class AttackEvaluator(Evaluator):
         projects: Whether candidates are brought within a bound that has been tightened. A search
             that follows `bound` by itself turns this off.
         fooled: Per row, whether `adversarial` holds a confirmed success.
+        least: Per row, with `shrink`, the distance of that success; infinite without one.
+        margins: Per row, with `shrink`, those of its latest candidate and of its original.
         outputs: Per row, the model's numbers for that success, or else for the original.
         first_success: Per row, the queries up to its first success, confirmation included.
         evidence: What the answers have shown each search.
@@ -86,10 +88,12 @@ class AttackEvaluator(Evaluator):
         if oracle.varies and len(active):
             with suppress(QueriesExhausted):
                 active = self._steady(active, resolution)
+        self.margins = margin.clone(), margin
         self.undefined = margin == -torch.inf
         self.evidence = Evidence(goals.signal(self.clean, margin), resolution)
         self.first_success = torch.full_like(margin, NONE, dtype=torch.int64)
         self._bounds = torch.full_like(margin, threat.bound, dtype=torch.float64)
+        self.least = torch.full_like(self._bounds, torch.inf)
         # The unconfirmed candidate, with its strength and the model's numbers for it.
         self._candidate, self._candidate_outputs = images.clone(), clean_outputs.clone()
         self._strength = torch.full_like(margin, -torch.inf)
@@ -123,6 +127,16 @@ class AttackEvaluator(Evaluator):
         """bool (searches, 1, H, W), true where a pixel may change; None if all may."""
         return self.masks_of(self.active)
 
+    @property
+    def least_found(self) -> Tensor:
+        """(searches,) with `shrink`, the least distance that has fooled, confirmed or not yet."""
+        return self.least.minimum(-self._strength)[self.active]
+
+    @property
+    def rendering_places(self) -> Tensor:
+        """For `render`: the place of each candidate's search among those still running."""
+        return torch.searchsorted(self.active, self.rendering)
+
     def masks_of(self, rows: Tensor) -> Tensor | None:
         return None if self.masks is None else self.masks[rows]
 
@@ -143,11 +157,18 @@ class AttackEvaluator(Evaluator):
         """(searches,) the fitness of the originals."""
         return self.measure(self.goals, self.clean.scores)[self.active].float()
 
-    def evaluate(self, genes: Tensor, render: Render, wanted: Tensor | None = None) -> Tensor:
+    def evaluate(
+        self,
+        genes: Tensor,
+        render: Render,
+        wanted: Tensor | None = None,
+        asked: Tensor | None = None,
+    ) -> Tensor:
         """The (active, offspring) fitness of (active, offspring, ...) genes.
 
         It is minus infinity for a child that was not `wanted`, did not fit the budget, or got no
-        valid answer. A search that wants no child is over.
+        valid answer. A search that wants no child is over. Each image that is sent is also written
+        into `asked`, a uint8 (active, offspring, C, H, W) tensor.
         """
         if genes.ndim < 2 or len(genes) != len(self.active):
             raise InputError(
@@ -168,6 +189,8 @@ class AttackEvaluator(Evaluator):
             candidates, goal = self.candidates(rows, genes[search, child], render), self.goals[rows]
             answers = self.oracle.ask(candidates, rows, focus=goal.focus)
             fitness[search, child] = self.consider(candidates, rows, answers, goal)
+            if asked is not None:
+                asked[search, child] = candidates
         return fitness
 
     def candidates(self, rows: Tensor, genes: Tensor, render: Render) -> Tensor:
@@ -189,6 +212,8 @@ class AttackEvaluator(Evaluator):
         """Take in the answers to candidates, and return their fitness. `goal` is their rows'."""
         margin = goal.margin(answers.scores)
         fools = margin > 0
+        if self.shrink:
+            self.margins[0].index_copy_(0, rows, margin)
         self.note_answers(rows, answers, goal, margin)
         self.evidence.add_misses(margin.masked_fill(fools, -torch.inf), candidates, answers.outputs)
         if self._watches_bound:
@@ -216,9 +241,10 @@ class AttackEvaluator(Evaluator):
         """Each row's best fooling candidate within the threat, the first of a tie."""
         owners = rows[fooling]
         pair = self.images[owners], candidates[fooling]
-        within = self.threat.contains(*pair, self._bounds[owners], self.masks_of(owners))
+        within = self.threat.contains(*pair, self.threat.bound, self.masks_of(owners))
         if self.shrink:
-            strength = -self.threat.distance(*pair).double()
+            distance = self.threat.distance(*pair).double()
+            strength, within = -distance, within & (distance < self.least[owners])
         elif self.goals.by_top_class:
             strength = answers.log_probabilities[fooling].amax(1)
         else:
@@ -275,10 +301,13 @@ class AttackEvaluator(Evaluator):
     def _due(self) -> Tensor:
         """Per row, whether its candidate is to be confirmed now."""
         due = self._strength > -torch.inf
-        if self.goals.confidence is None:
+        if self.shrink:  # a gain that is too small to pay for its confirmation waits for the end
+            enough = -self._strength <= self._bounds.to(self._strength.dtype)
+        elif self.goals.confidence is not None:
+            enough = self._strength.exp() >= self.goals.confidence
+        else:
             return due
-        sure = self._strength.exp() >= self.goals.confidence
-        return due & (sure | self.exhausted | ~self._can_go_on())
+        return due & (enough | self.exhausted | ~self._can_go_on())
 
     def _can_go_on(self) -> Tensor:
         oracle = self.oracle
@@ -333,6 +362,7 @@ class AttackEvaluator(Evaluator):
             self._tighten(rows, self.threat.distance(self.images[rows], candidates))
 
     def _tighten(self, rows: Tensor, distance: Tensor) -> None:
+        self.least[rows] = distance.double()
         self._bounds[rows] = self.threat.tightened(distance.double())
         if self.projects and len(rows):
             # A parent's fitness was measured under the old bound, and no child could match it. So

@@ -136,7 +136,7 @@ class L2(L2Method):
         require_choice("search", self.search, get_args(L2Search))
 
     def make_search(self, evaluator: AttackEvaluator) -> Search:
-        from evo_attack.blackbox import l2, l2_concentrated, random_search
+        from evo_attack.blackbox import l2, l2_cma, random_search
 
         if self.search == "random":
             return random_search.RandomSearch(evaluator)
@@ -144,7 +144,7 @@ class L2(L2Method):
             raise Unsupported(
                 "L2 needs scores, but the model gives only labels. Linf can do without."
             )
-        return (l2.CoarseCma if self.search == "cma" else l2_concentrated.SlopesOrBumps)(evaluator)
+        return (l2_cma.CoarseCma if self.search == "cma" else l2.BumpsAndSlopes)(evaluator)
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,25 @@
 """Which methods a comparison runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-from evo_attack.errors import InputError, require_choice
+from evo_attack.errors import InputError, require_choice, require_integer
 from evo_attack.methods.base import Method
 from evo_attack.methods.query_only import L2, Linf, Pixel
 from evo_attack.methods.with_gradients import APGD, FGSM, LBFGS, PGD, SparsePGD
 from evo_attack.threats import Amount
 
 Family = Literal["pixel", "linf", "l2"]
+LAST_BUDGET_FACTOR = 5
 
 
 class Entry(NamedTuple):
-    """A method, and whether it is to see labels alone."""
+    """A method; whether it is to see labels alone; and whether it gets only the survivors."""
 
     method: Method
     labels_only: bool = False
+    last: bool = False
 
     @property
     def sees(self) -> str:
@@ -37,7 +40,7 @@ class Entry(NamedTuple):
             and name not in ("eps", "norm", "pixels", "size", "search", "threat")
             and value != usual[name]
         ]
-        return ", ".join([self.name, *own])
+        return ", ".join([self.name, *own, *["last search"] * self.last])
 
     @property
     def name(self) -> str:
@@ -54,6 +57,14 @@ class Entry(NamedTuple):
         )
 
 
+class Suite(NamedTuple):
+    """The `entries` attack every image. Then each of the `last` attacks its threat's survivors."""
+
+    entries: Sequence[Entry]
+    last: Sequence[Entry] = ()
+    last_budget: int = 0
+
+
 @dataclass(frozen=True)
 class Threats:
     """The threats of a comparison.
@@ -63,6 +74,8 @@ class Threats:
         pixels: The numbers of pixels.
         linf: The L-infinity bounds, such as 8/255.
         l2: The L2 bounds.
+        last_budget: The queries for each image that has survived every method, in one last
+            search. By default five times the budget; 0 leaves that search out.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -76,6 +89,7 @@ class Threats:
     pixels: tuple[int, ...] = (1, 3)
     linf: tuple[Amount, ...] = ("2/255", "8/255")
     l2: tuple[Amount, ...] = (0.25, 0.5)
+    last_budget: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("threats", "pixels", "linf", "l2"):
@@ -85,6 +99,8 @@ class Threats:
             )
         for family in self.threats:
             require_choice("threats", family, get_args(Family))
+        if self.last_budget is not None:
+            require_integer("last_budget", self.last_budget, least=0)
         if not self.entries():
             raise InputError("There is no threat to compare.")
 
@@ -106,3 +122,14 @@ class Threats:
                 Entry(L2(eps, "random")),
             ]
         return list(dict.fromkeys(entries))
+
+    def suite(self, budget: int) -> Suite:
+        """Its last searches go from small bounds to large, at which their successes count too."""
+        guided = [
+            entry._replace(last=True)
+            for entry in self.entries()
+            if entry.sees == "scores" and getattr(entry.method, "search", None) == "guided"
+        ]
+        guided.sort(key=lambda entry: (entry.method.name, entry.method.threat.bound))
+        last_budget = LAST_BUDGET_FACTOR * budget if self.last_budget is None else self.last_budget
+        return Suite(self.entries(), guided if last_budget else [], last_budget)

@@ -91,6 +91,7 @@ class APGD(Method):
         norm: How the change is measured.
         steps: The steps of each run. By default the runs share the budget.
         runs: By default 10, or as many as leave each 40 steps.
+        shrink: After a success, spend the rest of the steps on fooling with a smaller change.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -107,6 +108,7 @@ class APGD(Method):
     norm: Norm = "linf"
     steps: int | None = None
     runs: int | None = None
+    shrink: bool = False
 
     def __post_init__(self) -> None:
         require_choice("norm", self.norm, get_args(Norm))
@@ -123,9 +125,10 @@ class APGD(Method):
         return L2Threat(self.eps) if self.norm == "l2" else LinfThreat(self.eps)
 
     def make_search(self, evaluator: AttackEvaluator) -> Search:
-        from evo_attack.whitebox.apgd import AutoProjectedGradient
+        from evo_attack.whitebox import apgd, apgd_shrinking
 
-        return AutoProjectedGradient(evaluator, self.steps, self.runs)
+        kind = apgd_shrinking.ShrinkingBall if self.shrink else apgd.AutoProjectedGradient
+        return kind(evaluator, self.steps, self.runs)
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,7 @@ class SparsePGD(PixelMethod):
 
     Attributes:
         pixels: How many pixels may change.
+        shrink: After a success, spend the rest of the budget on fooling with fewer pixels.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -146,10 +150,13 @@ class SparsePGD(PixelMethod):
     name: ClassVar[str] = "sparse-pgd"
     needs_gradients: ClassVar[bool] = True
 
+    shrink: bool = False
+
     def make_search(self, evaluator: AttackEvaluator) -> Search:
         from evo_attack.whitebox.sparse_pgd import SparseGradient
+        from evo_attack.whitebox.sparse_shrinking import FewestPixels
 
-        return SparseGradient(evaluator)
+        return (FewestPixels if self.shrink and self.pixels > 1 else SparseGradient)(evaluator)
 
 
 @dataclass(frozen=True)

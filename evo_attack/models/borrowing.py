@@ -87,6 +87,9 @@ class ModuleGuard:
     def move(self, device: torch.device) -> None:
         for tensor in self._tensors:
             tensor.data = tensor.data.to(device)
+        for module in self._modules:
+            if isinstance(module, nn.RNNBase):  # or cuDNN would gather its weights at every call
+                module.flatten_parameters()
 
     def lay_out(self, layout: torch.memory_format) -> None:
         for tensor in self._tensors:

@@ -1,12 +1,12 @@
 """A model made ready on a device, for the length of one run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from evo_attack.data.image_format import Shape, shape_text
 from evo_attack.errors import EvoAttackError, InputError, ModelError, QueriesExhausted, described
@@ -15,6 +15,7 @@ from evo_attack.models.borrowing import ModuleGuard
 from evo_attack.models.description import Description
 from evo_attack.models.layouts import arranged
 from evo_attack.models.outputs import any_tensor, score_table
+from evo_attack.models.torch_calls import CallWatcher, DifferentiableRecurrence
 from evo_attack.settings import EngineSettings
 
 GPU_REFUSED = "GPU refused"
@@ -137,8 +138,8 @@ class Session:
     def _first_call(self, inputs: Tensor) -> Any:
         """Watching one real call tells what the network accepts, at no extra query."""
         network = self.model.network
-        with self._guard.borrowing_all_called(), _ViewWatcher() as watcher:
-            returned = network(inputs)
+        with self._guard.borrowing_all_called(), CallWatcher() as watcher:
+            returned = _with_recurrent_gradients(network, inputs)
         if (
             self._guard.has_convolutions
             and watcher.accepts_channels_last
@@ -146,6 +147,8 @@ class Session:
         ):
             self._lay_out(torch.channels_last)
         self._call = torch.compile(network, dynamic=True) if self._compile else network
+        if watcher.is_recurrent:
+            self._call = partial(_with_recurrent_gradients, self._call)
         return returned
 
     def _lay_out(self, layout: torch.memory_format) -> None:
@@ -188,28 +191,14 @@ def _keep_freed_memory() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
+def _with_recurrent_gradients(network: Callable[[Tensor], Any], inputs: Tensor) -> Any:
+    with DifferentiableRecurrence() if inputs.requires_grad else nullcontext():
+        return network(inputs)
+
+
 def _input_dtype(network: nn.Module) -> torch.dtype:
     floating = (weight.dtype for weight in network.parameters() if weight.is_floating_point())
     return next(floating, torch.float32)
-
-
-class _ViewWatcher(TorchFunctionMode):
-    """Notices a `.view` that channels-last memory could not serve."""
-
-    accepts_channels_last = True
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if func in (Tensor.view, Tensor.view_as, torch.ops.aten.view.default) and args[0].ndim == 4:
-            try:
-                other = torch.empty_like(args[0], memory_format=torch.channels_last)
-                func(other, *args[1:], **kwargs)
-            except RuntimeError:
-                self.accepts_channels_last = False
-        return result
 
 
 def default_batch_size(shape: Shape, device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""Learning from the answers which kind of move pays."""
+"""Learning from the answers which kind of move pays, on this model and on this image."""
 
 from collections.abc import Sequence
 
@@ -6,60 +6,58 @@ import torch
 from torch import Generator, Tensor
 
 from evo_attack.evolve.operators import uniform, weighted_draw
+from evo_attack.evolve.search import PerSearch
 
 PSEUDO_COUNT = 3
-MEMORY = 2000
-"""About how many answers a choice remembers."""
+POOLED_WEIGHT = 30
+"""How many of a search's own answers the experience of its whole unit is worth."""
+POOLED_MEMORY, OWN_MEMORY = 2000, 300
+"""About how many answers each remembers."""
+EXPONENT, LEAST_ODDS = 3, 0.03
+MOST_REWARD = 8
 
 
-class Choices:
-    """Values drawn by the square of their mean reward, which all of a unit's searches share."""
+class Choices(PerSearch):
+    """Several settings of a move, each drawn from its few values by what those have gained.
 
-    def __init__(self, values: Sequence[float], generator: Generator) -> None:
-        self.generator = generator
-        self._values = torch.tensor(values, dtype=torch.float32, device=generator.device)
-        self._one_hot = torch.eye(len(values), device=generator.device)
-        self._tallies = torch.full((2, len(values)), float(PSEUDO_COUNT), device=generator.device)
-
-    def draw(self, *shape: int) -> Tensor:
-        odds = torch.div(*self._tallies).square_().add_(0.02)
-        self._drawn = weighted_draw(odds, uniform(self.generator, *shape))
-        return self._values[self._drawn]
-
-    def learn(self, rewards: Tensor, known: Tensor) -> None:
-        """For the latest draw. Rewards are 1 on average, and 0 where they are not known."""
-        lessons = torch.stack([rewards, known]).flatten(1)
-        fade = max(0.97, 1 - rewards.numel() / MEMORY)
-        self._tallies.addmm_(lessons, self._one_hot[self._drawn.flatten()], beta=fade)
-
-
-class Turns:
-    """Shares generations between a usual and another kind of move, by their recent gain per query.
-
-    Each has one turn first. The better then takes nearly all, and the other keeps a few.
+    Attributes:
+        own: (searches, 2, settings, values) the sums of rewards, and their number.
+        usual_gain: (searches, 1) a running mean, of which the rewards are multiples.
     """
 
-    FADE, EXPONENT, HEAD_START = 0.6, 6, 1.1
-    LEAST_SHARE, MOST_SHARE = 0.04, 0.96
+    per_search = ("own", "usual_gain")
 
-    def __init__(self) -> None:
-        self._gains, self._queries, self._owed = [0.0, 0.0], [0.0, 0.0], 0.0
+    def __init__(
+        self, searches: int, values: Sequence[Sequence[float]], generator: Generator
+    ) -> None:
+        self.generator, device = generator, generator.device
+        self._values = torch.tensor(values, dtype=torch.float32, device=device)
+        self._one_hot = torch.eye(len(values[0]), device=device)
+        self._pooled = self._values.new_full((2, *self._values.shape), PSEUDO_COUNT)
+        self.own = self._values.new_zeros(searches, *self._pooled.shape)
+        self.usual_gain = self._values.new_zeros(searches, 1)
 
-    def take(self, queries: Sequence[int]) -> bool:
-        """Whether it is the other kind's turn. `queries` are what a turn of each would cost."""
-        if all(self._queries):
-            usual, other = (
-                max(g / q, 1e-9) for g, q in zip(self._gains, self._queries, strict=True)
-            )
-            share = 1 / (1 + (self.HEAD_START * usual / other) ** self.EXPONENT)
-            self._owed += min(max(share, self.LEAST_SHARE), self.MOST_SHARE)
-        elif self._queries[0]:
-            self._owed = 1
-        kind = self._owed >= 1
-        self._owed -= kind
-        self._gains[kind] *= self.FADE
-        self._queries[kind] = self.FADE * self._queries[kind] + queries[kind]
-        return kind
+    def draw(self, count: int) -> Tensor:
+        """(searches, count, settings)."""
+        rewards, answers = self.own.unbind(1)
+        prior = _relative(torch.div(*self._pooled))
+        means = rewards.add(prior, alpha=POOLED_WEIGHT).div_(answers + POOLED_WEIGHT)
+        odds = _relative(means).pow_(EXPONENT).add_(LEAST_ODDS)
+        self._drawn = weighted_draw(odds, uniform(self.generator, *odds.shape[:2], count))
+        return self._values.expand_as(odds).gather(2, self._drawn).mT
 
-    def add(self, gains: Sequence[float]) -> None:
-        self._gains = [old + new for old, new in zip(self._gains, gains, strict=True)]
+    def learn(self, gains: Tensor, known: Tensor) -> None:
+        """For the latest draw: (searches, count) gains of any scale, and 0 where not `known`."""
+        count, mean = gains.shape[1], gains.mean(1, keepdim=True)
+        rate = min(0.05 * count, 0.2)
+        self.usual_gain = self.usual_gain.lerp(mean, rate).where(self.usual_gain > 0, mean)
+        rewards = (gains / self.usual_gain).nan_to_num_(0).clamp_(max=MOST_REWARD)
+        drawn = self._one_hot[self._drawn.mT].flatten(2)
+        lessons = (torch.stack([rewards, known], 1) @ drawn).view_as(self.own)
+        self.own = lessons.add(self.own, alpha=(1 - 1 / OWN_MEMORY) ** count)
+        fade = max(0.97, 1 - gains.numel() / POOLED_MEMORY)
+        self._pooled = lessons.sum(0).add_(self._pooled, alpha=fade)
+
+
+def _relative(means: Tensor) -> Tensor:
+    return means.div_(means.mean(-1, keepdim=True)).nan_to_num_(1)

@@ -42,12 +42,15 @@ class Places(PerSearch):
         # The sums of the rewards and of their weights.
         self.tallies = torch.full((searches, 2, *cells), PSEUDO_COUNT, device=device)
 
+    def odds(self, exponent: float = 1) -> Tensor:
+        """(searches, rows, columns) of cells."""
+        means = torch.div(*self.tallies.unbind(1))
+        return (means if exponent == 1 else means.pow_(exponent)).mul_(self._prior)
+
     def draw(self, count: int, exponent: float = 1) -> Tensor:
         """(searches, count, 2) rows and columns, as shares of the sides."""
-        odds = torch.div(*self.tallies.unbind(1))
-        odds = (odds if exponent == 1 else odds.pow_(exponent)).mul_(self._prior)
-        chances = uniform(self.generator, len(odds), count, 3)
-        cells = weighted_draw(odds.flatten(1), chances[:, :, 0])
+        chances = uniform(self.generator, len(self.tallies), count, 3)
+        cells = weighted_draw(self.odds(exponent).flatten(1), chances[:, :, 0])
         return self._corners[cells].addcdiv_(chances[:, :, 1:], self._cells)
 
     def learn(self, places: Tensor, lessons: Tensor) -> None:

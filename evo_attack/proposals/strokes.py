@@ -9,6 +9,7 @@ import math
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from evo_attack.data.image_format import Shape
@@ -109,9 +110,9 @@ class Strokes(PerSearch):
         )
         return torch.add(*self._rows_and_columns(cycles.mul_(256).int().to(torch.int8)))
 
-    def waves(self, strokes: Tensor) -> Tensor:
+    def waves(self, strokes: Tensor, windows: Tensor) -> Tensor:
         """(N, 1, H, W): each stroke's cosine within its window, and 0 elsewhere."""
-        return self.phases(strokes).float().mul_(math.tau / 256).cos_().mul_(self.windows(strokes))
+        return self.phases(strokes).float().mul_(math.tau / 256).cos_().mul_(windows)
 
     def colours(self, strokes: Tensor) -> Tensor:
         """int8 (N, C, 1, 1), the sign of each channel."""
@@ -144,17 +145,26 @@ class Strokes(PerSearch):
         fade = max(0.97, 1 - len(strokes) / MEMORY)
         self._tallies.addmm_(painted.T, self._one_hot[strokes[:, TEXTURE].long()], beta=fade)
 
+    def likely_slopes(self) -> Tensor:
+        """(searches, 1, H, W) sizes of about 1, from what the strokes have found at each place."""
+        sizes = self.places.odds().sqrt_()[:, None]
+        sizes = F.interpolate(sizes.div_(sizes.mean((2, 3), True)), (self.height, self.width))
+        return sizes if self.mask is None else sizes.mul_(self.mask)
+
     def _rows_and_columns(self, lines: Tensor) -> tuple[Tensor, Tensor]:
         """From (N, 2, longest side), two tensors that broadcast to (N, 1, H, W)."""
         return lines[:, :1, : self.height, None], lines[:, 1:, None, : self.width]
 
 
+def band_edges(side: int) -> list[float]:
+    """Bands too slow to show within the image are one band, which is nearly flat."""
+    return [0, *(edge for edge in BAND_EDGES[1:] if edge * side > 1.5 or edge > 0.3)]
+
+
 def _stock_of_waves(shape: Shape, generator: Generator) -> Tensor:
     """(textures, STOCK, 6): the columns from HEIGHT to TEXTURE, with sides of about 1."""
     channels, device = shape[0], generator.device
-    # Bands too slow to show within the image are one band, which is nearly flat.
-    edges = [0, *(edge for edge in BAND_EDGES[1:] if edge * max(shape[1:]) > 1.5 or edge > 0.3)]
-    bands = list(pairwise(edges))
+    bands = list(pairwise(band_edges(max(shape[1:]))))
     slowest, fastest = torch.tensor(bands * min(channels, 2), device=device).T[:, :, None]
     size = (len(slowest), STOCK)
     texture = torch.arange(len(slowest), device=device)[:, None].expand(size)

@@ -15,13 +15,20 @@ from evo_attack.report.attack_chapter import (
 )
 from evo_attack.report.parts import Card, Chapter, Picture, Section, command, interval_text
 from evo_attack.results import plots
-from evo_attack.results.formatting import conditions, query_rows, share, within
+from evo_attack.results.formatting import (
+    conditions,
+    fooled_by_each,
+    last_search,
+    query_rows,
+    share,
+    within,
+)
 from evo_attack.storage.folder import RunFolder
 
 MOST_PLOTS = 24
 _WORST_COLUMNS = (
-    "Threat", "With gradients", "By queries", "By labels alone", "Worst case", "95% interval",
-    "Inconclusive", "Robust",
+    "Threat", "Robust", "Inconclusive", "Fooled", "95% interval", "Gradients", "Queries", "Labels",
+    "Last search",
 )  # fmt: skip
 _TRIAL_COLUMNS = (
     "Threat", "Method", "Sees", "Fooled", "95% interval", "Median queries", "Inconclusive",
@@ -63,7 +70,8 @@ def _repeat(folder: RunFolder) -> list[str]:
 
 def _tables(cases: list[Line], trials: list[Line], budget: str, suffix: str) -> list[Section]:
     meaning = (
-        "An image counts as fooled if any method fooled it. That includes the smaller bounds. "
+        "An image counts as fooled if any method fooled it. That includes the smaller bounds, "
+        "and the last search, which attacks only the survivors of the others. "
         f"Robust means right, and neither fooled nor in error {budget} per method, with at least "
         "one search that had something to steer by. Without one it is inconclusive."
     )
@@ -91,6 +99,7 @@ def _details(
         curves = {
             f"{t['method']}, {t['sees']}": curve(rows, t)
             for t, rows in zip(ran, tables, strict=True)
+            if not t["last_search"]
         }
         charts.append(Picture.of_plot(plots.success_against_queries(curves, threat), threat))
         classes = classes or [
@@ -128,6 +137,7 @@ def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
             yield (
                 f"Under {case['threat']}, of {case['attacked']:,} images an attacker fools "
                 f"{', '.join(counts)}."
+                + last_search(case, summary)
                 + (f" {case['inconclusive']:,} are inconclusive." if case["inconclusive"] else "")
             )
     baseline = {case["threat"]: case for case in cases if case["model"] == models[0]}
@@ -145,14 +155,13 @@ def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
 
 
 def _worst_row(case: Line) -> list[str]:
-    counts = [case[f"fooled_with_{view}"] for view in ("gradients", "queries", "labels")]
     return [
         case["threat"],
-        *("not run" if count is None else f"{count:,}" for count in counts),
+        share(case["robust"], case["judged"]),
+        f"{case['inconclusive']:,}",
         share(case["fooled"], case["attacked"]),
         interval_text(case["success_interval"]),
-        f"{case['inconclusive']:,}",
-        share(case["robust"], case["judged"]),
+        *fooled_by_each(case),
     ]
 
 
@@ -172,6 +181,5 @@ def _trial_row(trial: Line) -> list[str]:
 
 
 def _outcomes(runs: list[list[Row]]) -> Iterator[tuple[str, bool]]:
-    for rows in zip(*runs, strict=True):
-        if is_attacked(rows[0]):
-            yield rows[0]["label_name"], any(row["adversarial"] for row in rows)
+    fooled = {row["index"] for rows in runs for row in rows if row["adversarial"]}
+    return ((row["label_name"], row["index"] in fooled) for row in runs[0] if is_attacked(row))

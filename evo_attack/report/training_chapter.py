@@ -2,6 +2,7 @@
 
 from evo_attack.report.parts import Chapter, Picture, Section, command
 from evo_attack.results import plots
+from evo_attack.results.training import EPOCH_COLUMNS, epoch_rows, final_verdict, with_start
 from evo_attack.storage.folder import RunFolder
 
 
@@ -9,6 +10,7 @@ def training_chapter(folder: RunFolder) -> Chapter:
     record, history = folder.record(), folder.rows("history.csv")
     summary = record["summary"]
     verdict = [
+        *final_verdict(summary),
         f"Epoch {summary['best_epoch']} of {summary['epochs']} was kept. On "
         f"{summary['held_out']:,} held-out images it is right on "
         f"{summary['clean_accuracy']:.1%}, and on "
@@ -16,21 +18,15 @@ def training_chapter(folder: RunFolder) -> Chapter:
         f"PGD at eps {summary['eps']:.4g}.",
         "Those images chose the epoch, so judge the model on others: evo-attack compare.",
     ]
-    plot = plots.accuracy_against_epochs(history, summary["best_epoch"])
+    plot = plots.accuracy_against_epochs(
+        with_start(history, summary["before"]), summary["best_epoch"]
+    )
     plot.savefig(folder.file("accuracy.png"), dpi=120)
-    rows = [
-        [
-            line["epoch"],
-            f"{float(line['loss']):.3f}",
-            *(f"{float(line[f'{n}_accuracy']):.1%}" for n in ("clean", "fgsm", "pgd")),
-        ]
-        for line in history
-    ]
     section = Section(
         "Accuracy by epoch",
         "",
-        ("Epoch", "Loss", "Clean", "FGSM", "PGD"),
-        rows,
+        EPOCH_COLUMNS,
+        epoch_rows(history, summary),
         [Picture.of_plot(plot, "Accuracy against epochs")],
     )
     repeat = command(

@@ -81,6 +81,7 @@ class Trial:
             "threat": str(self.threat),
             "method": self.title,
             "sees": self.sees,
+            "last_search": self.entry.last,
             **{name: figures.get(name) for name in _FROM_SUMMARY},
             "queries": self.sent - sum(self.overhead.values()),
             "skipped": self.skipped and str(self.skipped),
@@ -94,11 +95,13 @@ class WorstCase:
     """The trials that ran for one model and threat. An image is fooled if any of them fooled it.
 
     Attributes:
+        last: The last search, if there was one. Its rows are the survivors of the other `trials`.
         tighter: The trials of the same kind of threat at smaller bounds, whose successes count too.
         cut_off: Whether `max_queries` kept a trial from running.
     """
 
     trials: list[Trial]
+    last: list[Trial]
     tighter: list[Trial]
     cut_off: bool
 
@@ -112,19 +115,37 @@ class WorstCase:
 
     def fooled(self, *sees: str) -> Tensor | None:
         """Per image, by this bound's methods that see these things; None if there are none."""
-        chosen = [t.result.success for t in self.trials if t.result and t.sees in sees]
-        return _any(chosen) if chosen else None
+        chosen = [trial for trial in self.trials if trial.sees in sees]
+        return self.where(chosen, Status.FOOLED) if chosen else None
+
+    def where(self, trials: list[Trial], outcome: Status | Detail) -> Tensor:
+        """Per image, whether any of these trials ended so."""
+        index = self.results[0].index
+        found = [
+            result.index[
+                result.has_status(outcome)
+                if isinstance(outcome, Status)
+                else result.has_detail(outcome)
+            ]
+            for trial in trials
+            if (result := trial.result)
+        ]
+        return torch.isin(index, torch.cat([index[:0], *found]))
+
+    def survivors(self) -> Tensor:
+        beaten = (Status.FOOLED, Status.ALREADY_WRONG)
+        left = torch.tensor([status not in beaten for status in self.statuses()], device="cpu")
+        return left & self.results[0].attacked
 
     def statuses(self) -> list[Status]:
         """Per image. It is robust if some search had evidence of that, and none had any against."""
-        results = self.results
-        doubted = _any([result.has_detail(Detail.UNCONFIRMED) for result in results]) | self.cut_off
+        own = self.trials + self.last
+        doubted = self.where(own, Detail.UNCONFIRMED) | self.cut_off
         holding = {
-            Status.FOOLED: _any([t.result.success for t in self.trials + self.tighter if t.result]),
-            Status.ERROR: _any([result.has_status(Status.ERROR) for result in results]),
-            Status.ALREADY_WRONG: _any([~result.attacked for result in results]),
-            Status.BUDGET_SPENT: _any([r.has_status(Status.BUDGET_SPENT) for r in results])
-            & ~doubted,
+            Status.FOOLED: self.where(own + self.tighter, Status.FOOLED),
+            Status.ERROR: self.where(own, Status.ERROR),
+            Status.ALREADY_WRONG: ~torch.stack([r.attacked for r in self.results]).all(0),
+            Status.BUDGET_SPENT: self.where(own, Status.BUDGET_SPENT) & ~doubted,
             Status.INCONCLUSIVE: torch.ones_like(doubted),
         }
         statuses = list(holding)
@@ -151,6 +172,7 @@ class WorstCase:
                 f"fooled_with_{name}": None if s is None else int(s.sum())
                 for name, s in by_group.items()
             },
+            "fooled_last": int(self.where(self.last, Status.FOOLED).sum()) if self.last else None,
             "fooled": fooled,
             "success_interval": wilson_interval(fooled, attacked),
             "judged": judged,
@@ -165,10 +187,11 @@ class WorstCase:
             bound = f" under {trial.threat}" if trial in self.tighter else ""
             return f"{trial.title} with {trial.sees}{bound}"
 
-        first, trials = self.results[0], self.trials + self.tighter
+        first, trials = self.results[0], self.trials + self.last + self.tighter
+        wins = [self.where([trial], Status.FOOLED).tolist() for trial in trials]
         for place, status in enumerate(self.statuses()):
-            winners = [t for t in trials if t.result and t.result.status[place] == Status.FOOLED]
-            own = [trial for trial in winners if trial in self.trials]
+            winners = [trial for trial, won in zip(trials, wins, strict=True) if won[place]]
+            own = [trial for trial in winners if trial not in self.tighter]
             yield {
                 "model": self.first.model,
                 "threat": str(self.first.threat),
@@ -179,10 +202,6 @@ class WorstCase:
             }
 
 
-def _any(masks: list[Tensor]) -> Tensor:
-    return torch.stack(masks).any(0)
-
-
 def worst_cases(trials: list[Trial]) -> list[WorstCase]:
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
@@ -190,11 +209,12 @@ def worst_cases(trials: list[Trial]) -> list[WorstCase]:
     return [
         WorstCase(
             ran,
+            [trial for trial in group if trial.result and trial.entry.last],
             [trial for trial in trials if trial.result and _is_tighter(trial, ran[0])],
             any(trial.was_cut_off for trial in group),
         )
         for group in groups.values()
-        if (ran := [trial for trial in group if trial.result])
+        if (ran := [trial for trial in group if trial.result and not trial.entry.last])
     ]
 
 
@@ -221,12 +241,17 @@ class Comparison(BaseResult):
 
     def summary(self) -> dict[str, Any]:
         results = [trial.result for trial in self.trials if trial.result]
-        least, most = zip(*(result.budgets_reached for result in results), strict=True)
+        usual, last = (
+            [t.result.budgets_reached for t in self.trials if t.result and t.entry.last == wanted]
+            for wanted in (False, True)
+        )
+        least, most = zip(*usual, strict=True)
         overhead = sum((Counter(trial.overhead) for trial in self.trials), Counter[str]())
         total = sum(trial.sent for trial in self.trials)
         return {
             "budget": max(most),
             "least_budget": min(least),
+            "last_budget": max(most for _, most in last) if last else None,
             "errors": sum(
                 t.result.status.count(Status.ERROR) if t.result else t.was_cut_off
                 for t in self.trials

@@ -53,6 +53,7 @@ def _masked_gradients(cases: list[WorstCase]) -> Iterator[Note]:
         flat = any(Detail.NO_GRADIENT in result.detail for result in case.results)
         zero |= flat
         if white is not None and black is not None:
+            black |= case.where(case.last, Status.FOOLED)
             only_black = int((black & ~white).sum())
             if _clearly_more(black, white, case) or (flat and only_black):
                 beaten.append(f"{only_black:,} under {case.first.threat}")
@@ -120,7 +121,7 @@ def _without_evidence(cases: list[WorstCase]) -> Iterator[Note]:
 
 
 def _about_the_model(cases: list[WorstCase]) -> Iterator[Note]:
-    for result in (result for case in cases for result in case.results):
+    for result in filter(None, (t.result for case in cases for t in case.trials + case.last)):
         if result.fault:
             yield result.fault
         yield from (Note(_BY_NOTE[n.code], n.code) for n in result.notes if n.code in _BY_NOTE)

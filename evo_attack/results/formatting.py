@@ -26,6 +26,19 @@ def within(figures: Mapping[str, Any]) -> str:
     return f"within {f'{least:,} to ' if least < most else ''}{most:,} queries"
 
 
+def fooled_by_each(case: Mapping[str, Any]) -> list[str]:
+    """A worst case's counts: with gradients, by queries, by labels, and in the last search."""
+    keys = ("fooled_with_gradients", "fooled_with_queries", "fooled_with_labels", "fooled_last")
+    return ["not run" if case[key] is None else f"{case[key]:,}" for key in keys]
+
+
+def last_search(case: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
+    if case["fooled_last"] is None:
+        return ""
+    budget, more = summary["last_budget"], case["fooled_last"]
+    return f" A last search of the survivors, of {budget:,} queries each, fools {more:,} more."
+
+
 def conditions(figures: Mapping[str, Any]) -> str:
     """What follows a threat's name where the run had a mask or a criterion."""
     mask = f", on {figures['mask']}" if figures["mask"] else ""

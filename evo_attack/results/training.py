@@ -1,5 +1,6 @@
 """What training gives back."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,38 @@ from evo_attack.whitebox.training_settings import Training
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+ACCURACIES = ("clean_accuracy", "fgsm_accuracy", "pgd_accuracy")
+EPOCH_COLUMNS = ("Epoch", "Loss", "Clean", "FGSM", "PGD")
+Line = Mapping[str, Any]
+
+
+def with_start(history: Iterable[Line], before: Line | None) -> list[Line]:
+    start = [{"epoch": 0, "loss": None} | {k: before[k] for k in ACCURACIES}] if before else []
+    return [*start, *history]
+
+
+def epoch_rows(history: Iterable[Line], summary: Line) -> list[list[str]]:
+    titles = {0: "before", summary["best_epoch"]: f"{summary['best_epoch']} (kept)"}
+    return [
+        [
+            titles.get(int(line["epoch"]), str(line["epoch"])),
+            "" if line["loss"] is None else f"{float(line['loss']):.3f}",
+            *(f"{float(line[name]):.1%}" for name in ACCURACIES),
+        ]
+        for line in with_start(history, summary["before"])
+    ]
+
+
+def final_verdict(summary: Line) -> list[str]:
+    if not (final := summary["final"]):
+        return []
+    low, high = final["robust_interval"]
+    return [
+        f"Robust accuracy went from {summary['before']['robust_accuracy']:.1%} to "
+        f"{final['robust_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), on "
+        f"{final['judged']:,} held-out images under APGD and then {final['last_budget']:,} queries."
+    ]
+
 
 @dataclass(frozen=True, eq=False)
 class Trained(BaseResult):
@@ -22,6 +55,9 @@ class Trained(BaseResult):
         model: A copy of the given model with the best epoch's weights, on the CPU.
         history: Per epoch, the training loss and the accuracies.
         best_epoch: Counted from 1: the best under PGD, or for plain training the most accurate.
+        before: The accuracies of the model that was given, and the figures of `final` for it.
+        final: The `robust_accuracy` under APGD and a last search by queries, with its
+            `robust_interval` and its counts. None if that was left out.
     """
 
     model: Model
@@ -29,18 +65,20 @@ class Trained(BaseResult):
     history: Logbook
     best_epoch: int
     held_out: int
+    before: dict[str, Any] | None
+    final: dict[str, Any] | None
     notes: list[Note]
     seconds: float
     folder: Path | None
 
     def table(self) -> Table:
-        """One row per epoch."""
-        return as_table(self.history)
+        """One row per epoch, after one for the model before training, as epoch 0."""
+        return as_table(with_start(self.history, self.before))
 
     def plot(self) -> "Figure":
         from evo_attack.results import plots
 
-        return plots.accuracy_against_epochs(self.history, self.best_epoch)
+        return plots.accuracy_against_epochs(with_start(self.history, self.before), self.best_epoch)
 
     def summary(self) -> dict[str, Any]:
         best = self.history[self.best_epoch - 1]
@@ -51,6 +89,9 @@ class Trained(BaseResult):
             "best_epoch": self.best_epoch,
             "held_out": self.held_out,
             **{name: value for name, value in best.items() if name.endswith("accuracy")},
+            "robust_accuracy": self.final and self.final["robust_accuracy"],
+            "before": self.before,
+            "final": self.final,
             "seconds": round(self.seconds, 3),
             **summarised(self.notes),
         }

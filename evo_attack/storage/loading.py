@@ -3,7 +3,7 @@
 import csv
 from dataclasses import replace
 from functools import partial
-from itertools import cycle, zip_longest
+from itertools import zip_longest
 from typing import Any, cast
 
 import numpy as np
@@ -175,14 +175,18 @@ def _training(folder: RunFolder, record: Record) -> Trained:
     model: Any = load_model(folder.path) if folder.file(MODEL_FILE).exists() else None
     return Trained(
         model, Training(**record["method"]), _history(folder, whole=("epoch",)),
-        summary["best_epoch"], summary["held_out"], **_shared(folder, summary),
+        summary["best_epoch"], summary["held_out"], summary["before"], summary["final"],
+        **_shared(folder, summary),
     )  # fmt: skip
 
 
 def _comparison(folder: RunFolder, record: Record) -> Comparison:
     summary, trials = record["summary"], []
-    entries = record["identity"]["comparison"]["methods"]
-    for line, (method, labels_only) in zip(summary["trials"], cycle(entries)):
+    suite = record["identity"]["comparison"]
+    entries = [Entry(restored(method), labels_only) for method, labels_only in suite["methods"]]
+    entries *= len(suite["models"])
+    entries += [Entry(restored(method), last=True) for method in record.get("last_searches", ())]
+    for line, entry in zip(summary["trials"], entries, strict=True):
         result = read_result(RunFolder(folder.file(line["run"]))) if line["run"] else None
         skipped = line["skipped"] and Note(line["skipped"], line.get("skipped_code") or "")
         sent = (
@@ -190,16 +194,7 @@ def _comparison(folder: RunFolder, record: Record) -> Comparison:
             if line["queries"]
             else 0
         )
-        trials.append(
-            Trial(
-                line["model"],
-                Entry(restored(method), labels_only),
-                line["method"],
-                result,
-                skipped,
-                sent,
-            )
-        )
+        trials.append(Trial(line["model"], entry, line["method"], result, skipped, sent))
     return Comparison(
         trials,
         notes_of(summary, "finding"),

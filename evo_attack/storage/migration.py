@@ -3,19 +3,34 @@
 from typing import Any
 
 FORMAT = 2
+_ADDED_TO_METHODS = {name: {"shrink": False} for name in ("apgd", "sparse-pgd")}
+"""For each method, the settings that it has gained, with the values that older runs had."""
 
 
 def completed(record: dict[str, Any]) -> dict[str, Any]:
-    """A run that names no mask or criterion had none, and must not pass for one that has."""
-    if "settings" in record.get("identity", {}):
-        record["identity"]["settings"] = {"mask": None, "criterion": None} | record["identity"][
-            "settings"
-        ]
-    if "summary" in record and record["kind"] in ("attack", "comparison"):
-        record["summary"] = {"criterion": None, "mask": None, "reads_classes": True} | record[
-            "summary"
-        ]
+    """A run that does not name a setting had its old value, and must not pass for any other."""
+    identity, summary = record.get("identity", {}), record.get("summary")
+    _fill(identity.get("settings"), mask=None, criterion=None)
+    _fill(identity.get("comparison"), last_budget=0)
+    listed = [method for method, _ in identity.get("comparison", {}).get("methods", [])]
+    for method in (identity.get("method", {}), *listed):
+        _fill(method, **_ADDED_TO_METHODS.get(method.get("name"), {}))
+    if summary and record["kind"] in ("attack", "comparison"):
+        _fill(summary, criterion=None, mask=None, reads_classes=True)
+    if summary and record["kind"] == "comparison":
+        _fill(summary, last_budget=None)
+        for case in summary["worst_case"]:
+            _fill(case, fooled_last=None)
+        for trial in summary["trials"]:
+            _fill(trial, last_search=False)
+    if record.get("kind") == "training":
+        _fill(summary, before=None, final=None)
     return record
+
+
+def _fill(part: dict[str, Any] | None, **old_values: Any) -> None:
+    if part is not None:
+        part.update(old_values | part)
 
 
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,17 @@
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import product
 from typing import Any
 
 from evo_attack.criteria import Criterion, TargetClass
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import EvoAttackWarning, InputError, Unsupported
 from evo_attack.executors.progress import OnProgress, Progress, announce
-from evo_attack.methods.suites import Entry
+from evo_attack.methods.suites import Entry, Suite
 from evo_attack.methods.with_gradients import UniversalPatch
 from evo_attack.models.model import Model
 from evo_attack.results.base import Note
@@ -20,13 +22,17 @@ from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.storage.attack_store import sent_so_far
 from evo_attack.storage.folder import RunFolder, file_stem, run_folder
 from evo_attack.tasks.attack import AttackRun
+from evo_attack.tasks.last_search import LastSearchRun
+
+Subject = tuple[Model, ImageSource]
+MakeRun = Callable[..., AttackRun]
 
 
 class CompareRun:
     def __init__(
         self,
-        subjects: Sequence[tuple[Model, ImageSource]],
-        entries: Sequence[Entry],
+        subjects: Sequence[Subject],
+        suite: Suite,
         criterion: Criterion,
         mask: Any,
         settings: AttackSettings,
@@ -36,14 +42,14 @@ class CompareRun:
         target = criterion.target if isinstance(criterion, TargetClass) else None
         if isinstance(target, str) and target == "all":
             raise InputError("A comparison takes one target per image, not 'all'.")
-        for entry in entries:
+        for entry in suite.entries:
             if isinstance(entry.method, UniversalPatch):
                 raise InputError(
                     "A universal patch is judged on other images, so it cannot be compared."
                 )
             for _, source in subjects:
                 entry.method.check(source.shape)
-        self.subjects, self.entries, self.criterion, self.mask = subjects, entries, criterion, mask
+        self.subjects, self.suite, self.criterion, self.mask = subjects, suite, criterion, mask
         self.needs_python = False
         self.settings, self.engine, self.progress = settings, engine, progress
         self.trials: list[Trial] = []
@@ -54,23 +60,26 @@ class CompareRun:
         """`given` is what else the record needs for the run to be repeated."""
         began, names = time.perf_counter(), [model.name for model, _ in self.subjects]
         if folder:
-            suite = [[entry.method.describe(), entry.labels_only] for entry in self.entries]
+            methods = [[entry.method.describe(), entry.labels_only] for entry in self.suite.entries]
             folder.begin(
-                comparison={"models": names, "methods": suite}, settings=asdict(self.settings)
+                comparison={
+                    "models": names,
+                    "methods": methods,
+                    "last_budget": self.suite.last_budget,
+                },
+                settings=asdict(self.settings),
             )
             self._skipped = folder.record().get("skipped", {})
-        for number, (model, source) in enumerate(self.subjects, 1):
-            name = f"{model.name} ({number})" if names.count(model.name) > 1 else model.name
-            if model.remote:
-                asking = sum(entry.sees != "gradients" for entry in self.entries)
-                announce(
-                    model, self.settings.max_queries, asking * len(source) * self.settings.budget
-                )
+        names = [f"{n} ({at})" if names.count(n) > 1 else n for at, n in enumerate(names, 1)]
+        for turn, (trial, subject, make_run) in enumerate(self._turns(names)):
+            if make_run is None:
+                continue
             with warnings.catch_warnings():
-                for entry in self.entries:
-                    self.trials.append(self._titled(self._try(name, model, source, entry, folder)))
-                    if self.trials[-1].result:  # every trial would repeat the first one's warning
-                        warnings.simplefilter("ignore", EvoAttackWarning)
+                # Every trial would repeat the warning of the model's first.
+                if any(t.result for t in self.trials if t.model == trial.model):
+                    warnings.simplefilter("ignore", EvoAttackWarning)
+                trial = self._try(trial, subject, make_run, turn * self._share_of_each, folder)
+            self.trials.append(self._titled(trial))
         if not any(trial.result for trial in self.trials):
             raise InputError(f"No method could run. {self.trials[0].skipped}")
         comparison = Comparison(
@@ -85,12 +94,48 @@ class CompareRun:
             self._save(comparison, folder, given)
         return comparison
 
+    @property
+    def _share_of_each(self) -> float:
+        return 1 / (len(self.subjects) * (len(self.suite.entries) + len(self.suite.last)))
+
+    def _turns(self, names: list[str]) -> Iterator[tuple[Trial, Subject, MakeRun | None]]:
+        """The last searches come after all models' other methods, which need the queries more."""
+        for name, subject in zip(names, self.subjects, strict=True):
+            if (model := subject[0]).remote:
+                asking = sum(entry.sees != "gradients" for entry in self.suite.entries)
+                each = asking * self.settings.budget + len(self.suite.last) * self.suite.last_budget
+                announce(model, self.settings.max_queries, each * len(subject[1]))
+            yield from ((Trial(name, entry), subject, AttackRun) for entry in self.suite.entries)
+        for (name, subject), entry in product(
+            zip(names, self.subjects, strict=True), self.suite.last
+        ):
+            yield Trial(name, entry), subject, self._last_search(name, entry)
+
+    def _last_search(self, name: str, entry: Entry) -> MakeRun | None:
+        """None if there are no survivors, or the model has shown that it cannot support it."""
+        own, usual = [t for t in self.trials if t.model == name], entry._replace(last=False)
+        if any(trial.entry == usual and trial.skipped for trial in own):
+            return None
+        for case in worst_cases(own):
+            if (
+                str(case.first.threat) == str(entry.method.threat)
+                and (left := case.survivors()).any()
+            ):
+                return partial(LastSearchRun, earlier=case.results[0], survivors=left)
+        return None
+
     def _try(
-        self, name: str, model: Model, source: ImageSource, entry: Entry, folder: RunFolder | None
+        self,
+        trial: Trial,
+        subject: Subject,
+        make_run: MakeRun,
+        done: float,
+        folder: RunFolder | None,
     ) -> Trial:
         settings, place = self.settings, len(self.trials)
-        trial = Trial(name, entry)
-        stem = file_stem(f"{entry.name}, {entry.method.threat} {entry.sees}").lower()
+        entry, (model, source) = trial.entry, subject
+        sees = "last" if entry.last else entry.sees
+        stem = file_stem(f"{entry.name}, {entry.method.threat} {sees}").lower()
         part = f"{place + 1:02d}-{stem}"
         saved = folder is not None and folder.file(f"{part}/run.json").exists()
         reason, wasted = self._skipped.get(part, (None, 0))
@@ -98,6 +143,8 @@ class CompareRun:
             return replace(trial, skipped=Note(reason, "unsupported"), sent=wasted)
         if entry.labels_only:
             settings = replace(settings, access="label", confidence=None)
+        if entry.last:  # with the same seed it would begin by repeating the first search
+            settings = replace(settings, budget=self.suite.last_budget, seed=settings.seed + 1)
         if settings.max_queries is not None:
             spent = wasted + sum(earlier.sent for earlier in self.trials) + self._sent_later(folder)
             left = settings.max_queries - spent
@@ -106,16 +153,15 @@ class CompareRun:
             settings = replace(settings, max_queries=max(left, 1))
         if folder and folder.finished and not saved and _had_a_run(folder, place):
             raise folder.lost_checkpoint()
-        total = len(self.subjects) * len(self.entries)
 
         def report(now: Progress) -> None:
             if self.progress:
                 status = f"{entry.title}, {entry.method.threat}: {now.status}"
-                self.progress(Progress((place + now.fraction) / total, status))
+                self.progress(Progress(done + now.fraction * self._share_of_each, status))
 
         run = None
         try:
-            run = AttackRun(
+            run = make_run(
                 model,
                 source,
                 entry.method,
@@ -171,6 +217,7 @@ class CompareRun:
             settings=asdict(self.settings) | asdict(self.engine) | given,
             summary=comparison.summary(),
             needs_python=self.needs_python,
+            last_searches=[t.entry.method.describe() for t in self.trials if t.entry.last],
         )
 
 

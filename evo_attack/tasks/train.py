@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 from deap.tools import Logbook
@@ -11,6 +12,8 @@ from safetensors.torch import save_file
 from torch import Generator, Tensor, nn
 
 from evo_attack.data.classes import require_known
+from evo_attack.data.loading import open_images
+from evo_attack.data.sampling import Selection
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, ModelError, described
 from evo_attack.executors.progress import OnProgress, Progress
@@ -22,13 +25,16 @@ from evo_attack.oracle.answers import OutputKind
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results.base import Note, notes_of
 from evo_attack.results.training import Trained
+from evo_attack.results.training_notes import training_notes
 from evo_attack.storage.checkpoints import Checkpoint, prefixed, under
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.identity import code_identity, images_identity, model_identity
+from evo_attack.tasks import yardstick
 from evo_attack.whitebox import training
 from evo_attack.whitebox.training_settings import Training
 
 MOST_HELD_OUT = 1000
+FEWEST_FINAL_IMAGES = 30
 WEIGHTS = "weights.safetensors"
 
 
@@ -61,6 +67,10 @@ class TrainingRun:
         self.kind = OutputKind(model.outputs)
         order = torch.randperm(len(source), generator=self._generator(0, device="cpu"))
         self.held_out, self.training = order[:held_out].sort().values, order[held_out:]
+        passes = method.epochs * len(self.training) * training.passes_per_image(method)
+        affordable = max(FEWEST_FINAL_IMAGES, passes // yardstick.PASSES_PER_IMAGE)
+        final_images = affordable if method.final_images is None else method.final_images
+        self.final_images = order[: min(held_out, final_images)]
         # Batches of nearly equal size: BatchNorm cannot train on a last batch of one.
         self.steps_per_epoch = min(
             -(-len(self.training) // method.batch_size), len(self.training) // 2
@@ -84,7 +94,10 @@ class TrainingRun:
                 settings={"seed": self.seed},
                 code=code_identity(self.model),
             )
-        if saved := checkpoint.load():
+        saved = checkpoint.load()
+        if not (folder and folder.finished):
+            self.before = (saved and saved[1].get("before")) or self._judge_start(progress)
+        if saved:
             self._restore(*saved)
         total = method.epochs * self.steps_per_epoch
         if folder and folder.finished and self.step < total:
@@ -103,7 +116,7 @@ class TrainingRun:
                     checkpoint.save(*self._state())
                 if progress:
                     progress(Progress(self.step / total, self._status(epoch)))
-        return self._finish(folder, began)
+        return self._finish(folder, began, progress)
 
     def _generator(self, *path: int, device: str | None = None) -> Generator:
         return Generator(device or self.device).manual_seed(derived_seed(self.seed, *path))
@@ -162,13 +175,34 @@ class TrainingRun:
     def _held_out_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         return map(self._batch, self.held_out.split(self.method.batch_size))
 
-    def _judge(self) -> None:
+    def _accuracies(self) -> dict[str, float]:
         set_mode(self.network, False)
         with private_global_generators(derived_seed(self.seed, 4)):
-            rates = training.accuracies(
+            return training.accuracies(
                 self._scores, self._held_out_batches(), self.method, self._generator(5)
             )
-        self.history.record(epoch=len(self.history) + 1, loss=self.loss, **rates)
+
+    def _judge_start(self, progress: OnProgress | None) -> dict[str, Any]:
+        return self._accuracies() | (self._yardstick(progress, 0, "before training") or {})
+
+    def _yardstick(
+        self, progress: OnProgress | None, done: float, when: str
+    ) -> dict[str, Any] | None:
+        if len(self.final_images) == 0:
+            return None
+
+        def report(now: Progress) -> None:
+            if progress:
+                progress(Progress(done, f"{when}, {now.status}"))
+
+        with private_global_generators(derived_seed(self.seed, 4)):
+            images, labels = self.source.take(self.final_images.tolist())
+        source = open_images(images, labels, self.model.format, self.model.classes, Selection())
+        eps, device = self.method.eps, str(self.device)
+        return yardstick.robust_accuracy(self.model, source, eps, self.seed, device, report)
+
+    def _judge(self) -> None:
+        self.history.record(epoch=len(self.history) + 1, loss=self.loss, **self._accuracies())
         self.loss = 0.0
         measures = (
             ["clean_accuracy"]
@@ -196,7 +230,7 @@ class TrainingRun:
         for number, moments in self.optimiser.state_dict()["state"].items():
             tensors |= prefixed(f"optimiser/{number}", moments)
         values = {"step": self.step, "loss": self.loss, "best_epoch": self.best_epoch}
-        return tensors, values | {"history": list(self.history)}
+        return tensors, values | {"history": list(self.history), "before": self.before}
 
     def _restore(self, tensors: dict[str, Tensor], values: dict) -> None:
         try:
@@ -212,24 +246,28 @@ class TrainingRun:
         self.best = under("best", tensors)
         self.history += values["history"]
 
-    def _finish(self, folder: RunFolder | None, began: float) -> Trained:
+    def _finish(
+        self, folder: RunFolder | None, began: float, progress: OnProgress | None
+    ) -> Trained:
         self.network.to("cpu", memory_format=torch.contiguous_format).load_state_dict(self.best)  # type: ignore[call-overload]
         self.network.zero_grad()
         set_mode(self.network, False)
-        notes = _notes(self.history, self.best_epoch, self.method)
-        seconds = time.perf_counter() - began
         if folder and folder.finished:
             saved = folder.record()
             folder.require_unchanged(saved.get("files", {}))
-            seconds = saved["summary"]["seconds"]
+            seconds, before, final = (saved["summary"][k] for k in ("seconds", "before", "final"))
             notes = notes_of(saved["summary"]) + folder.read_back_notes()
-        elif folder:
-            notes += self._save_model(folder)
+        else:
+            # Saved first: the attacks may take long, and the weights must not wait for them.
+            notes = self._save_model(folder) if folder else []
+            before, final = self.before, self._yardstick(progress, 1, "after training")
+            notes += training_notes(self.history, self.best_epoch, self.method.mode, before, final)
+            seconds = time.perf_counter() - began
         # Its spec names the weights that it started from, which workers must not load in its place.
         model = replace(self.model, spec=None)
         trained = Trained(
-            model, self.method, self.history, self.best_epoch, len(self.held_out), notes,
-            seconds, folder.path if folder else None,
+            model, self.method, self.history, self.best_epoch, len(self.held_out), before, final,
+            notes, seconds, folder.path if folder else None,
         )  # fmt: skip
         if folder and not folder.finished:
             folder.update(
@@ -259,24 +297,3 @@ class TrainingRun:
                 )
             ]
         return []
-
-
-def _notes(history: Logbook, best_epoch: int, method: Training) -> list[Note]:
-    notes, best, last = [], history[best_epoch - 1], history[-1]
-    if leaking := [line for line in history if line["fgsm_accuracy"] > line["clean_accuracy"]]:
-        notes.append(
-            Note(
-                "Label leaking in epoch {epoch}: accuracy under FGSM ({fgsm_accuracy:.1%}) was "
-                "above clean accuracy ({clean_accuracy:.1%}). Judge by PGD "
-                "({pgd_accuracy:.1%}).".format(**leaking[-1]),
-                "label_leaking",
-            )
-        )
-    if method.mode != "plain" and last["pgd_accuracy"] < best["pgd_accuracy"] / 2:
-        notes.append(
-            Note(
-                f"Accuracy under PGD collapsed after epoch {best_epoch}, whose weights were kept.",
-                "collapsed",
-            )
-        )
-    return notes

@@ -6,11 +6,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from evo_attack.blackbox.l2 import onto_sphere
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator, Measure
 from evo_attack.evolve.operators import normal
+from evo_attack.proposals.grid import onto_sphere
 from evo_attack.threats import L2Threat
 from evo_attack.whitebox.gradients import GradientSearch
 from evo_attack.whitebox.sign_steps import project, random_start
@@ -46,21 +47,23 @@ class AutoProjectedGradient(GradientSearch):
     """One run on the criterion's loss, and then one towards each of the nearest classes.
 
     Attributes:
-        size: (searches, 1, 1, 1) the length of a step.
+        eps: (searches, 1, 1, 1) the bound, on the [0, 1] scale.
+        size: The length of a step, as a multiple of that.
         rises: The steps since the last check that raised the loss.
         best: The highest loss of this run, reached at `best_images` with `best_gradient`.
         stalls_at: The best loss at the last check, unless the step was halved there.
     """
 
-    per_search = (
-        *("originals", "images", "previous", "size", "rises", "last"),
+    per_search: tuple[str, ...] = (
+        *("originals", "eps", "images", "previous", "size", "rises", "last"),
         *("best", "best_images", "best_gradient", "stalls_at"),
     )
 
     def __init__(self, evaluator: AttackEvaluator, steps: int | None, runs: int | None) -> None:
         super().__init__(evaluator)
         self.is_l2 = isinstance(evaluator.threat, L2Threat)
-        self.eps = evaluator.threat.bound / (1 if self.is_l2 else 255)
+        self.unit = 1 if self.is_l2 else 255
+        self.eps = (evaluator.bound / self.unit).float().view(-1, 1, 1, 1)
         # One query more is kept back, for the check that the model's answers repeat.
         room = int(evaluator.oracle.remaining(evaluator.active).min()) - evaluator.reserve - 1
         fitting = room // ((steps or STEPS_PER_RUN) + 1)
@@ -86,7 +89,7 @@ class AutoProjectedGradient(GradientSearch):
         else:
             self.images = random_start(self.originals, self.eps, self.generator)
         self.previous = self.best_images = self.best_gradient = self.images
-        self.size = torch.full_like(self.images[:, :1, :1, :1], 2 * self.eps)
+        self.size = torch.full_like(self.eps, 2)
         self.best = self.last = self.stalls_at = torch.full_like(self.size, -torch.inf)
         self.rises, self.taken, self.checked_at = torch.zeros_like(self.size), 0, 0
 
@@ -95,7 +98,8 @@ class AutoProjectedGradient(GradientSearch):
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         if self.is_l2:
-            return onto_sphere(images, genes - images / 255, self.eps)
+            eps = self.eps[self.evaluator.rendering_places, 0, 0]
+            return onto_sphere(images, genes - images / 255, eps)
         return super().render(images, genes)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
@@ -119,7 +123,7 @@ class AutoProjectedGradient(GradientSearch):
             )
             self.stalls_at = self.best.masked_fill(halved, -torch.inf)
             self.rises, self.checked_at = torch.zeros_like(self.rises), self.taken
-        stepped = self._projected(images.addcmul(self.size, self._direction(gradient)))
+        stepped = self._projected(images.addcmul(self.size * self.eps, self._direction(gradient)))
         if self.taken:
             stepped = self._projected(stepped.lerp_(2 * images - self.previous, MOMENTUM))
         self.previous, self.images, self.taken = images, stepped, self.taken + 1
@@ -138,4 +142,5 @@ class AutoProjectedGradient(GradientSearch):
             return project(images, self.originals, self.eps)
         # Clipped first, so that none of the length goes to values that cannot move.
         change = images.clamp(0, 1).sub_(self.originals)
-        return change.renorm_(2, 0, self.eps).add_(self.originals)
+        length = vector_norm(change, dim=(1, 2, 3), keepdim=True)
+        return self.originals.addcmul(change, (self.eps / length).clamp_(max=1))

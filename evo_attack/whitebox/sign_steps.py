@@ -10,11 +10,11 @@ from evo_attack.threats import Amount
 from evo_attack.whitebox.gradients import GradientSearch
 
 
-def project(images: Tensor, originals: Tensor, eps: float) -> Tensor:
+def project(images: Tensor, originals: Tensor, eps: Tensor | float) -> Tensor:
     return images.clamp(originals - eps, originals + eps).clamp_(0, 1)
 
 
-def random_start(originals: Tensor, eps: float, generator: Generator) -> Tensor:
+def random_start(originals: Tensor, eps: Tensor | float, generator: Generator) -> Tensor:
     return (originals + eps * (2 * uniform(generator, *originals.shape) - 1)).clamp_(0, 1)
 
 

@@ -44,10 +44,13 @@ class SparseGradient(FewPixels):
 
     def evaluate(self, genes: Tensor) -> Tensor:
         first, gradient = evaluate_with_gradient(self.evaluator, genes[:, 0], self.toolbox.render)
+        self.remember(gradient)
+        return torch.cat([first, super().evaluate(genes[:, 1:])], 1)
+
+    def remember(self, gradient: Tensor) -> None:
         gradient = _unit_rms(gradient)
         self.momentum.lerp_(gradient, 1 - MOMENTUM)
         self.energy.lerp_(gradient.square().mean(1, keepdim=True), 1 - MOMENTUM)
-        return torch.cat([first, super().evaluate(genes[:, 1:])], 1)
 
 
 def _unit_rms(values: Tensor) -> Tensor:

@@ -94,6 +94,12 @@ def training_loss(
     return method.alpha * clean_loss + (1 - method.alpha) * F.cross_entropy(changed, labels)
 
 
+def passes_per_image(method: Training) -> int:
+    """There and back, in one epoch."""
+    by_mode = {"plain": 1, "fast": 2, "mixed": 3, "minmax": method.steps + 1}
+    return by_mode.get(method.mode, method.steps + 2)
+
+
 def learning_rate(method: Training, done: float) -> float:
     return method.learning_rate * min(done / 0.4, (1 - done) / 0.6)
 

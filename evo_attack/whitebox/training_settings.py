@@ -32,6 +32,9 @@ class Training:
             to 1,000.
         judging_steps: The steps of the PGD that judges each epoch.
         beta: For `trades`, the weight of the change in the prediction.
+        final_images: How many of the held-out images get APGD and a long search by queries,
+            before and after training. By default as many as take about as long as the training,
+            and at least 30; 0 leaves that out.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -55,6 +58,7 @@ class Training:
     held_out: int | None = None
     judging_steps: int = 20
     beta: float = 6.0
+    final_images: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("mode", self.mode, get_args(Mode))
@@ -66,6 +70,8 @@ class Training:
         require_integer("shift", self.shift, least=0)
         if self.held_out is not None:
             require_integer("held_out", self.held_out)
+        if self.final_images is not None:
+            require_integer("final_images", self.final_images, least=0)
         for name in ("alpha", "warm_up", "weight_decay"):
             if not 0 <= getattr(self, name) <= 1:
                 raise InputError(f"{name} must lie in [0, 1], not {getattr(self, name)}.")

@@ -6,7 +6,7 @@ import torch
 from deap import cma
 
 import evo_attack as ea
-from evo_attack.blackbox.l2 import onto_sphere
+from evo_attack.proposals.grid import onto_sphere
 from evo_attack.testing.toys import Linear, random_images
 from tests.optima import best_pixel_margins
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from evo_attack.blackbox.l2 import onto_sphere
 from evo_attack.proposals import strokes as columns
+from evo_attack.proposals.grid import onto_sphere
 from evo_attack.proposals.strokes import Strokes
 from evo_attack.testing.toys import random_images
 

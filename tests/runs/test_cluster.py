@@ -44,7 +44,7 @@ def test_workers_give_the_results_of_one_process(scheduler, tmp_path):
 
 
 def test_workers_get_a_trained_models_new_weights(scheduler):
-    method = ea.Training("plain", epochs=1, judging_steps=1)
+    method = ea.Training("plain", epochs=1, judging_steps=1, final_images=0)
     model = ea.train("demo:mnist", "demo:mnist", None, method).model
     here, there = (
         ea.attack(model, "demo:mnist", budget=1, scheduler=address) for address in (None, scheduler)

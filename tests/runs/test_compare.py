@@ -17,7 +17,7 @@ def test_each_threat_runs_with_gradients_scores_labels_and_at_random():
     methods = [(t["method"], t["sees"]) for t in summary["trials"] if t["threat"] == "1 pixel"]
     assert methods == [
         ("SparsePGD", "gradients"), ("Pixel", "scores"), ("Pixel (DE)", "scores"),
-        ("Pixel", "labels"), ("Random search", "labels"),
+        ("Pixel", "labels"), ("Random search", "labels"), ("Pixel, last search", "scores"),
     ]  # fmt: skip
     assert [t["threat"] for t in summary["trials"] if t["skipped"]] == ["L2 0.25", "L2 0.5"]
     assert len(summary["worst_case"]) == 6 and summary["findings"] == []

@@ -130,11 +130,11 @@ def test_a_sorted_table_loads_and_a_shortened_or_unfinished_one_says_why_not(tmp
 def test_success_within_takes_several_budgets():
     result = ea.attack(Linear(), IMAGES, None, ea.Linf(), 100)
     costs = result.first_success[result.success]
-    expected = [float((costs <= budget).sum() / 12) for budget in (1, 5, 100)]
+    expected = [float((costs <= budget).sum() / 12) for budget in (1, 20, 100)]
     assert (
-        result.success_within([1, 5, 100]) == expected and expected[0] < expected[1] < expected[2]
+        result.success_within([1, 20, 100]) == expected and expected[0] < expected[1] < expected[2]
     )
-    assert result.success_within(5) == expected[1]
+    assert result.success_within(20) == expected[1]
 
 
 def test_notes_are_text_with_a_code():

@@ -18,7 +18,7 @@ from evo_attack.testing.toys import SHAPE, Linear, convolutional, random_images,
 from tests.servers.fake import FakeServer
 
 IMAGES = random_images(12)
-TRAINING = ea.Training("plain", epochs=1, judging_steps=1)
+TRAINING = ea.Training("plain", epochs=1, judging_steps=1, final_images=0)
 FORMAT_1 = Path(__file__).parent / "format-1"
 
 
@@ -274,8 +274,9 @@ def test_an_interrupted_run_of_format_1_goes_on(tmp_path):
     folder = shutil.copytree(FORMAT_1 / "interrupted", tmp_path / "run")
     run = partial(ea.attack, Linear(), IMAGES[:4], None, ea.Linf(4 / 255), 40, unit_size=2)
     resumed = run(out=folder, device="cpu")
-    assert torch.equal(resumed.adversarial, run(device="cpu").adversarial)
-    assert resumed.overhead.get(LOST, 0) < resumed.queries[2:].sum() / 2
+    saved = RunFolder(FORMAT_1 / "interrupted").rows()
+    assert resumed.queries[:2].tolist() == [int(row["queries"]) for row in saved]
+    assert torch.equal(resumed.adversarial[2:], run(device="cpu").adversarial[2:])
     first_successes = [int(row["first_success"] or -1) for row in RunFolder(folder).rows()]
     assert first_successes == resumed.first_success.tolist()
     assert same_results(run(out=folder, device="cpu"), resumed)

@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import evo_attack as ea
+from evo_attack.randomness import derived_seed
+from evo_attack.results.training_notes import training_notes
 from evo_attack.storage import checkpoints
-from evo_attack.tasks.train import _notes
 from evo_attack.testing.toys import convolutional, random_images
 
 
@@ -31,17 +32,17 @@ def linear():
 
 @pytest.mark.parametrize(
     ("mode", "clean", "robust"),
-    [("plain", 0.99, None), ("minmax", 0.85, 0.85), ("fast", 0.85, 0.85), ("mixed", 0.85, 0.85)],
+    [("plain", 0.99, None), *((m, 0.85, 0.85) for m in ("minmax", "fast", "mixed", "trades"))],
 )
 def test_adversarial_training_learns_the_robust_feature(mode, clean, robust):
-    method = ea.Training(mode, eps=0.1, epochs=6, steps=3, learning_rate=0.03, judging_steps=5)
+    method = ea.Training(mode, eps=0.1, epochs=6, steps=3, learning_rate=0.03, final_images=0)
     trained = ea.train(linear(), *two_features(), method)
     summary = ea.attack(trained.model, *two_features(seed=1), ea.PGD(0.1, 10)).summary()
     assert summary["clean_accuracy"] >= clean
     assert summary["robust_accuracy"] >= robust if robust else summary["robust_accuracy"] < 0.1
 
 
-SMALL = ea.Training("fast", epochs=3, batch_size=16, shift=1, mirror=True, judging_steps=2)
+SMALL = ea.Training("fast", epochs=3, batch_size=16, shift=1, mirror=True, final_images=0)
 DATA = random_images(55), torch.arange(55) % 4
 
 
@@ -124,7 +125,7 @@ def test_label_leaking_and_collapse_are_flagged():
     history = Logbook()
     history.record(epoch=1, clean_accuracy=0.9, fgsm_accuracy=0.7, pgd_accuracy=0.6)
     history.record(epoch=2, clean_accuracy=0.9, fgsm_accuracy=0.95, pgd_accuracy=0.01)
-    leaking, collapse = _notes(history, 1, SMALL)
+    leaking, collapse = training_notes(history, 1, "fast", history[1], None)
     assert "Label leaking in epoch 2" in leaking and "1.0%" in leaking and "collapsed" in collapse
 
 
@@ -165,3 +166,36 @@ def test_zero_gradients_are_no_accuracy_under_attack():
     method = ea.Training("plain", eps=0.3, epochs=3, learning_rate=0.03, judging_steps=2)
     summary = ea.train(model, *two_features(), method).summary()
     assert summary["clean_accuracy"] > 0.85 and summary["pgd_accuracy"] == 0
+    assert summary["robust_accuracy"] == 0
+
+
+def test_the_final_figure_sees_through_gradients_that_fool_pgd(tmp_path):
+    class Misleading(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x if self.training else 2 * x.detach() - x)
+
+    model = ea.load_model(Misleading(*linear().network), mean=0.5, std=0.1)
+    method = ea.Training("plain", eps=0.1, epochs=6, learning_rate=0.03)
+    trained = ea.train(model, *two_features(), method, out=tmp_path)
+    summary = trained.summary()
+    assert summary["pgd_accuracy"] > 0.9 and summary["robust_accuracy"] == 0
+    assert summary["final"]["judged"] == 30 and summary["before"]["clean_accuracy"] < 0.7
+    assert trained.table()["epoch"] == list(range(7)) and len(trained.history) == 6
+    assert ea.load_result(tmp_path).summary() == summary
+    page = (tmp_path / "report.html").read_text()
+    assert "to 0.0% (95% interval" in page and "before" in page
+
+
+def test_training_that_only_loses_says_so():
+    images, labels = two_features()
+    images[:, 0, 0, 0] = 128  # what is left can be erased by 5 levels
+    quick = {"eps": 0.3, "epochs": 3, "learning_rate": 0.03, "final_images": 10}
+    plain = ea.train(linear(), images, labels, ea.Training("plain", **quick))
+    assert plain.summary()["clean_accuracy"] == 1 and plain.notes == []
+    held_out = torch.randperm(600, generator=torch.Generator().manual_seed(derived_seed(0, 0)))[:60]
+    noise = (1 - labels).index_copy(0, held_out, labels[held_out])
+    worse = ea.train(
+        plain.model, images, noise, ea.Training("plain", **quick | {"epochs": 1, "batch_size": 10})
+    )
+    assert worse.summary()["before"]["clean_accuracy"] == 1
+    assert "no_gain" in worse.summary()["note_codes"]

@@ -1,0 +1,109 @@
+"""What the noise searches with scores share: a (1 + λ) strategy that also estimates slopes."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from evo_attack.criteria import Goal
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.operators import offspring_count, pick
+from evo_attack.evolve.search import AttackSearch
+from evo_attack.proposals.choices import Choices
+from evo_attack.proposals.slopes import Slopes
+from evo_attack.proposals.strokes import Strokes
+
+MOST_OFFSPRING = 16
+FADE, FADE_HALF_LIFE = 0.005, 200
+"""Per query: slopes go stale as the search moves, which it does less and less."""
+FIRST_CHECK = 128
+LEAST_PROGRESS = 0.015
+"""Of all that a search has gained, the share that the latter half of its queries must add."""
+
+
+class GuidedNoise(AttackSearch):
+    """A child is the parent, moved along the estimated slopes and by one stroke.
+
+    Attributes:
+        choices: Draws each child's settings from `settings`: how large a stroke, how far, and such.
+        parent: The best image since the last restart, of this `fitness`.
+        to_beat: That fitness, or minus infinity where any child is to replace the parent.
+        bound: (searches,) in the threat's units.
+        age: The queries since the last restart.
+        next_check: The age at which a search must have gained on its `milestone`.
+    """
+
+    per_search: tuple[str, ...] = (
+        *("originals", "strokes", "choices", "slopes", "parent", "bound"),
+        *("clean", "fitness", "to_beat", "age", "next_check", "milestone"),
+    )
+    settings: ClassVar[Sequence[Sequence[float]]]
+
+    def __init__(self, evaluator: AttackEvaluator) -> None:
+        super().__init__(evaluator)
+        evaluator.projects = False
+        if evaluator.goals.by_top_class and evaluator.goals.criterion.built_in:
+            evaluator.measure = Goal.loss  # in which every near rival counts
+        self.originals = self.parent = evaluator.originals
+        self.strokes = Strokes(self.searches, self.shape, self.generator, mask=evaluator.mask)
+        self.choices = Choices(self.searches, self.settings, self.generator)
+        self.slopes, self.bound = Slopes(self.originals), evaluator.bound.float()
+        self.clean = self.fitness = self.milestone = evaluator.clean_fitness()
+        self.to_beat = torch.full_like(self.clean, -torch.inf)
+        self.age, self.queries = torch.zeros_like(self.clean), 0
+        self.next_check = self.age + FIRST_CHECK
+
+    @abstractmethod
+    def genes(self, settings: Tensor) -> Tensor:
+        """A stroke for each of the (searches, offspring, ...) settings, and then those settings."""
+
+    def rewards(self, changes: Tensor, surprises: Tensor) -> Tensor:
+        """What teaches the choice of places and textures."""
+        return surprises
+
+    def generate(self) -> Tensor:
+        if self.evaluator.shrink:
+            bound = self.evaluator.bound.float()
+            self.to_beat, self.bound = self.to_beat.where(bound == self.bound, -torch.inf), bound
+        offspring = offspring_count(16 + self.queries // 4, MOST_OFFSPRING)
+        return self.genes(self.choices.draw(offspring))
+
+    def evaluate(self, genes: Tensor) -> Tensor:
+        self.children = self.parent[:, None].repeat(1, genes.shape[1], 1, 1, 1)
+        return self.evaluator.evaluate(genes, self.toolbox.render, asked=self.children)
+
+    def update(self, genes: Tensor, fitness: Tensor) -> None:
+        offspring, known = fitness.shape[1], fitness.isfinite()
+        changes = (fitness - self.fitness[:, None]).nan_to_num_(0, 0, 0)
+        steps = self.children.flatten(2).float().sub_(self.parent.flatten(1)[:, None].float())
+        fade = (1 - FADE * FADE_HALF_LIFE / (self.age + FADE_HALF_LIFE)).pow_(offspring)
+        self.slopes.mean.mul_(fade.view(-1, 1, 1, 1))
+        surprises = self.slopes.learn(steps, changes, known, self.strokes.likely_slopes())
+        if self.queries:
+            self.strokes.learn(genes, self.rewards(changes, surprises), known)
+            known = known & (self.to_beat > -torch.inf)[:, None]
+            self.choices.learn(changes.clamp_(min=0).mul_(known), known)
+        best_fitness, best = fitness.max(1)
+        # Ties are kept, to drift across scores that are flat or rounded.
+        wins = best_fitness >= self.to_beat.clamp(min=-1e38)
+        self.parent = pick(self.children, best).where(wins.view(-1, 1, 1, 1), self.parent)
+        self.fitness = best_fitness.where(wins, self.fitness)
+        self.to_beat = self.to_beat.maximum(best_fitness)
+        self.age += offspring
+        self.queries += offspring
+        if self.queries % FIRST_CHECK < offspring:
+            self._restart_where_stalled()
+
+    def _restart_where_stalled(self) -> None:
+        due = self.age >= self.next_check
+        progress, gain = self.fitness - self.milestone, self.fitness - self.clean
+        stalled = due & (progress < LEAST_PROGRESS * gain) & (not self.evaluator.shrink)
+        self.parent = self.originals.where(stalled.view(-1, 1, 1, 1), self.parent)
+        self.slopes.mean.masked_fill_(stalled.view(-1, 1, 1, 1), 0)
+        self.fitness = self.clean.where(stalled, self.fitness)
+        self.to_beat = self.to_beat.masked_fill(stalled, -torch.inf)
+        self.milestone = self.fitness.where(due, self.milestone)
+        self.next_check = (self.next_check * (1 + due)).masked_fill_(stalled, FIRST_CHECK)
+        self.age.masked_fill_(stalled, 0)
