@@ -45,6 +45,7 @@ from evo_attack.tasks.fool import chosen_classes, run_fooling
 from evo_attack.tasks.fool_job import FoolingTask
 from evo_attack.tasks.patch import PatchRun
 from evo_attack.tasks.replay import run_replay
+from evo_attack.tasks.starts import open_starts
 from evo_attack.tasks.train import TrainingRun
 from evo_attack.whitebox.training_settings import Training
 
@@ -102,6 +103,7 @@ def attack(
     target: Any = None,
     criterion: Criterion | str | None = None,
     mask: Any = None,
+    starts: Any = None,
     confidence: float | None = None,
     access: Access = "scores",
     max_queries: int | None = None,
@@ -133,6 +135,8 @@ def attack(
             `LabelCrosses(...)` or a `Criterion` of your own.
         mask: Where the images may change: bool (H, W) or (N, H, W), a picture that is white
             there, or a box (left, top, right, bottom).
+        starts: Images that already fool the model, for searches by labels to begin from: one
+            per image, or any to choose from. With a target, by default the run's other images.
         confidence: Go on after the first flip, until the wrong class has this probability.
             An image that flips but falls short is still a success, with its best confidence.
         access: What the search may see: "scores", "label", or such as "top5".
@@ -174,7 +178,17 @@ def attack(
         source = _open(images, labels, model, Selection(limit, first, seed))
         kind = PatchRun if isinstance(method, UniversalPatch) else AttackRun
         _require_truth_for_each(criterion, source)
-        run = kind(model, source, method, criterion, mask, settings, engine, progress)
+        run = kind(
+            model,
+            source,
+            method,
+            criterion,
+            mask,
+            settings,
+            engine,
+            progress,
+            open_starts(starts, model),
+        )
         if model.remote:
             run.announce()
         result = run.run(folder, customise)
@@ -466,6 +480,7 @@ def compare(
     target: Any = None,
     criterion: Criterion | str | None = None,
     mask: Any = None,
+    starts: Any = None,
     confidence: float | None = None,
     access: Access = "scores",
     max_queries: int | None = None,
@@ -497,6 +512,8 @@ def compare(
             `LabelCrosses(...)` or a `Criterion` of your own.
         mask: Where the images may change: bool (H, W) or (N, H, W), a picture that is white
             there, or a box (left, top, right, bottom).
+        starts: Images that already fool the model, for searches by labels to begin from: one
+            per image, or any to choose from. With a target, by default the run's other images.
         confidence: Go on after the first flip, until the wrong class has this probability.
             An image that flips but falls short is still a success, with its best confidence.
         access: What the search may see: "scores", "label", or such as "top5".
@@ -545,7 +562,7 @@ def compare(
         _require_truth_for_each(criterion, subjects[0][1])
         target = criterion.target if isinstance(criterion, TargetClass) else None
         given["target"] = target if isinstance(target, str | int) else None
-        run = CompareRun(subjects, suite, criterion, mask, settings, engine, progress)
+        run = CompareRun(subjects, suite, criterion, mask, settings, engine, progress, starts)
         comparison = run.run(folder, given)
     return _presented(comparison)
 

@@ -1,7 +1,5 @@
 """Every built-in method under the contract, each with a check of its bound that is not its own."""
 
-from dataclasses import dataclass
-
 import torch
 
 import evo_attack as ea
@@ -36,11 +34,7 @@ def contract(method, fits, **differences):
     return type("Contract", (MethodContract,), known | differences)
 
 
-@dataclass(frozen=True)
-class LeastL2(ea.L2):
-    shrink: bool = True
-
-
+BY_LABELS = {"options": {"access": "label"}}
 TestOnePixel = contract(ea.Pixel(1), pixels(1))
 TestFewPixels = contract(ea.Pixel(3), pixels(3))
 TestPixelDe = contract(ea.Pixel(2, "de", 12), pixels(2))
@@ -48,11 +42,17 @@ TestPixelRandom = contract(ea.Pixel(3, "random"), pixels(3))
 TestPixelShrink = contract(ea.Pixel(4, shrink=True), pixels(4))
 TestLinf = contract(ea.Linf(9 / 255), levels(9))
 TestLinfRandom = contract(ea.Linf(9 / 255, "random"), levels(9))
-TestLinfLabels = contract(ea.Linf(9 / 255), levels(9), options={"access": "label"}, targets=(None,))
+TestLinfLabels = contract(ea.Linf(9 / 255), levels(9), **BY_LABELS)
+TestLinfShrink = contract(ea.Linf(9 / 255, shrink=True), levels(9))
+TestL2Labels = contract(ea.L2(0.6), length(0.6), **BY_LABELS)
+TestL2ShrinkLabels = contract(ea.L2(0.6, shrink=True), length(0.6), **BY_LABELS)
+TestPixelLabels = contract(ea.Pixel(3), pixels(3), **BY_LABELS)
+TestPatchLabels = contract(ea.Patch(2), two_by_two, **BY_LABELS)
+TestPatchShrink = contract(ea.Patch(2, shrink=True), two_by_two)
 TestL2 = contract(ea.L2(0.6), length(0.6))
 TestL2Cma = contract(ea.L2(0.6, "cma"), length(0.6))
 TestL2Random = contract(ea.L2(0.6, "random"), length(0.6))
-TestL2Shrink = contract(LeastL2(0.6), length(0.6))
+TestL2Shrink = contract(ea.L2(0.6, shrink=True), length(0.6))
 TestPatch = contract(ea.Patch(2), two_by_two)
 TestPatchRandom = contract(ea.Patch(2, "random"), two_by_two)
 TestFgsm = contract(ea.FGSM(6 / 255), levels(6), is_random=False)
@@ -61,7 +61,7 @@ TestApgd = contract(ea.APGD(6 / 255), levels(6))
 TestApgdL2 = contract(ea.APGD(0.5, "l2"), length(0.5))
 TestApgdShrink = contract(ea.APGD(6 / 255, shrink=True), levels(6))
 TestApgdL2Shrink = contract(ea.APGD(0.5, "l2", shrink=True), length(0.5))
-TestSparsePgdShrink = contract(ea.SparsePGD(6, shrink=True), pixels(6))
+TestSparsePgdShrink = contract(ea.SparsePGD(4, shrink=True), pixels(4), is_random=False)
 TestSparsePgd = contract(ea.SparsePGD(2), pixels(2))
 TestLbfgs = contract(ea.LBFGS(0.5), length(0.5), is_random=False, stops_at_first_success=False)
 

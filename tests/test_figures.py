@@ -98,7 +98,9 @@ def test_two_settings_of_one_method_each_have_a_name_and_a_command(command):
 def test_every_query_is_in_a_total(tmp_path, command):
     model = Linear()
     for _ in range(2):  # the second time it is read back
-        summary = ea.compare(model, IMAGES, None, ea.Threats("l2"), 20, out="study").summary()
+        methods = [ea.L2(), ea.L2(search="cma")]
+        study = ea.compare(model, IMAGES, None, methods, 20, access="label", out="study")
+        summary = study.summary()
         assert any(trial["skipped"] for trial in summary["trials"])
         assert summary["total_queries"] == model.received
     model = Linear()

@@ -57,7 +57,7 @@ def run(command):
         ("l2", "nets.py:rounded", "--eps", 2, "--budget", 100),
         ("l2", "demo:mnist", "--eps", 4, "--budget", 7),
         ("pixel", "demo:mnist", "--search", "de", "--budget", 100),
-        ("pixel", "nets.py:label", "--class-names", 10, "--budget", 100),
+        ("pixel", "nets.py:label", "--class-names", 10, "--budget", 20),
         ("patch", "demo:mnist", "--size", 2, "--access", "label", "--budget", 50),
     ],
     ids=lambda arguments: " ".join(map(str, arguments)),
@@ -82,11 +82,10 @@ def test_the_gate_fails_outright_if_the_doubtful_images_could_not_save_it(run):
     assert run("linf", "demo:mnist", *options)[0] == 0
 
 
-def test_a_threat_that_only_random_search_attacked(run):
-    options = ("--threats", "l2", "--l2", 4, "--class-names", 10, "--budget", 40)
-    code, summary = run("compare", "nets.py:label", *options, "--fail-under", 0.5)
+def test_a_threat_that_only_random_search_attacked():
+    summary = ea.compare(Linear(), IMAGES, None, [ea.L2(0.1, "random")], 40).summary()
     (case,) = summary["worst_case"]
-    assert (code, case["robust"], case["inconclusive"]) == (4, 0, 10 - case["fooled"])
+    assert (case["robust"], case["inconclusive"]) == (0, 12 - case["fooled"])
     assert "the search was random" in summary["findings"][0]
 
 
@@ -143,7 +142,7 @@ def test_a_target_that_the_answers_hide_leaves_the_search_blind():
         ea.attack(model, IMAGES, None, ea.Linf(), 40, target=7, access=access)
         for access in ("top5", "scores")
     )
-    assert (hidden.detail, shown.status) == ([Detail.FLAT] * 12, [ROBUST] * 12)
+    assert (hidden.detail, shown.status) == ([Detail.NO_START] * 12, [ROBUST] * 12)
 
 
 def test_a_patch_trained_without_gradients_proves_nothing():

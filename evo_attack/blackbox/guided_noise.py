@@ -19,6 +19,9 @@ MOST_OFFSPRING = 16
 FADE, FADE_HALF_LIFE = 0.005, 200
 """Per query: slopes go stale as the search moves, which it does less and less."""
 FIRST_CHECK = 128
+MOST_SHRINKING, RECOVERY = 0.25, 0.1
+FIRST_LEVELS = 8
+"""Where shrinking begins, however large the bound: it is quicker to grow than to come down."""
 LEAST_PROGRESS = 0.015
 """Of all that a search has gained, the share that the latter half of its queries must add."""
 
@@ -30,15 +33,16 @@ class GuidedNoise(AttackSearch):
         choices: Draws each child's settings from `settings`: how large a stroke, how far, and such.
         parent: The best image since the last restart, of this `fitness`.
         to_beat: That fitness, or minus infinity where any child is to replace the parent.
-        bound: (searches,) in the threat's units.
+        bound: (searches,) in the threat's units. It is at most the `ceiling`, the evaluator's.
         age: The queries since the last restart.
         next_check: The age at which a search must have gained on its `milestone`.
     """
 
     per_search: tuple[str, ...] = (
-        *("originals", "strokes", "choices", "slopes", "parent", "bound"),
+        *("originals", "strokes", "choices", "slopes", "parent", "bound", "ceiling"),
         *("clean", "fitness", "to_beat", "age", "next_check", "milestone"),
     )
+    falls_back_on_labels = True
     settings: ClassVar[Sequence[Sequence[float]]]
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
@@ -50,10 +54,19 @@ class GuidedNoise(AttackSearch):
         self.strokes = Strokes(self.searches, self.shape, self.generator, mask=evaluator.mask)
         self.choices = Choices(self.searches, self.settings, self.generator)
         self.slopes, self.bound = Slopes(self.originals), evaluator.bound.float()
+        self.ceiling = self.bound
+        if evaluator.shrink:
+            self.bound = self.bound.clamp(max=FIRST_LEVELS * self.one_level)
         self.clean = self.fitness = self.milestone = evaluator.clean_fitness()
         self.to_beat = torch.full_like(self.clean, -torch.inf)
         self.age, self.queries = torch.zeros_like(self.clean), 0
         self.next_check = self.age + FIRST_CHECK
+
+    @property
+    def one_level(self) -> float:
+        """The distance of an image that is one level brighter all over."""
+        black = torch.zeros_like(self.originals[:1])
+        return float(self.evaluator.threat.distance(black, black + 1))
 
     @abstractmethod
     def genes(self, settings: Tensor) -> Tensor:
@@ -65,10 +78,22 @@ class GuidedNoise(AttackSearch):
 
     def generate(self) -> Tensor:
         if self.evaluator.shrink:
-            bound = self.evaluator.bound.float()
-            self.to_beat, self.bound = self.to_beat.where(bound == self.bound, -torch.inf), bound
+            self._follow_bound()
         offspring = offspring_count(16 + self.queries // 4, MOST_OFFSPRING)
         return self.genes(self.choices.draw(offspring))
+
+    def _follow_bound(self) -> None:
+        """A success with much to spare takes the bound well below the evaluator's."""
+        evaluator, ceiling = self.evaluator, self.evaluator.bound.float()
+        tightened = ceiling < self.ceiling
+        share = (self.clean / (self.clean - self.fitness)).nan_to_num_(1).clamp_(MOST_SHRINKING, 1)
+        leap = self.bound * share.where(self.clean < 0, 1)
+        leap = leap.ceil_() if evaluator.threat.whole else leap
+        # After a leap that brought no success, it creeps back.
+        back = self.bound * (ceiling / self.bound).pow_(RECOVERY) + 0.002 * ceiling
+        back = back.ceil_() if evaluator.threat.whole else back
+        self.bound, self.ceiling = leap.where(tightened, back).minimum(ceiling), ceiling
+        self.to_beat = self.to_beat.masked_fill(tightened, -torch.inf)
 
     def evaluate(self, genes: Tensor) -> Tensor:
         self.children = self.parent[:, None].repeat(1, genes.shape[1], 1, 1, 1)

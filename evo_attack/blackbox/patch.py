@@ -1,6 +1,7 @@
 """The patch search: it moves a square over the image, and paints strokes into it."""
 
 import math
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from evo_attack.evolve.operators import normal, offspring_count, pick, uniform
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.places import Places, patch_weights
-from evo_attack.proposals.strokes import HEIGHT, OWNER, Strokes
+from evo_attack.proposals.strokes import CENTRE, HEIGHT, OWNER, SIZE, Strokes
 
 WHOLE_STROKES = 4
 FIRST_AREA, AREA_HALF_LIFE = 0.4, 40
@@ -27,28 +28,56 @@ PLACE = slice(-2, None)
 """The columns that genes have beyond those of a stroke."""
 
 
-def stamp(images: Tensor, signs: Tensor, places: Tensor) -> Tensor:
-    """Write (N, C, side, side) signs as corner colours, at (N, 2) places in [0, 1], in place."""
+def stamp(images: Tensor, signs: Tensor, places: Tensor, sides: Tensor | None = None) -> Tensor:
+    """Write (N, C, side, side) signs as corner colours, at (N, 2) places in [0, 1], in place.
+
+    With (N, 1) `sides`, only so many of their first rows and columns.
+    """
     count, channels, height, width = images.shape
-    side, steps = signs.shape[2], torch.arange(signs.shape[2], device=images.device)
-    top, left = (
-        (places[:, axis, None] * (length - side + 1)).long().clamp(0, length - side)
+    side = signs.shape[2] if sides is None else sides
+    steps = torch.arange(signs.shape[2], device=images.device)
+    rows, columns = (
+        ((places[:, axis, None].clamp(0, 1 - 1e-6) * (length - side + 1)).long() + steps) % length
         for axis, length in enumerate((height, width))
     )
-    positions = ((top + steps)[:, :, None] * width + (left + steps)[:, None]).view(count, 1, -1)
+    positions = (rows[:, :, None] * width + columns[:, None]).view(count, 1, -1)
+    positions = positions.expand(-1, channels, -1)
     colours = (signs > 0).flatten(2).to(torch.uint8) * 255
-    images.flatten(2).scatter_(2, positions.expand(-1, channels, -1), colours)
+    if sides is not None:
+        inside = (steps[:, None].maximum(steps).flatten() < sides)[:, None]
+        colours = colours.where(inside, images.flatten(2).gather(2, positions))
+    images.flatten(2).scatter_(2, positions, colours)
     return images
 
 
-class MovingPatch(AttackSearch):
+class StrokesAndMoves(AttackSearch):
+    """The operators of both patch searches."""
+
+    strokes: Strokes
+
+    @abstractmethod
+    def move(self, places: Tensor, brood: int) -> Tensor:
+        """(searches, brood, 2) new places in [0, 1], from (searches, 2)."""
+
+    def operators(self) -> Operators:
+        return {"mutate": self.strokes.draw, "move": self.move}
+
+    def adapters(self) -> Operators:
+        def move(stock: StockOperator, places: Tensor, brood: int) -> Tensor:
+            return stock.mutate(places[:, None].expand(-1, brood, -1)).clamp(0, 1)
+
+        return {"mutate": self.strokes.draw_by_deap, "move": move}
+
+
+class MovingPatch(StrokesAndMoves):
     """Hill-climbing on a place and a canvas of signs.
 
     Small strokes add up almost linearly, so a large generation's good strokes are all kept. Its
     first child is then the parent itself, whose fitness nobody has seen yet.
     """
 
-    per_search = ("signs", "fitness", "strokes", "clean", "place", "places")
+    per_search = ("signs", "fitness", "strokes", "clean", "place", "places", "side")
+    falls_back_on_labels = True
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
@@ -62,44 +91,46 @@ class MovingPatch(AttackSearch):
             self.searches, (self.height, self.width), self.generator, CENTRE_WEIGHT, weights
         )
         self.place = self.places.draw(1)[:, 0]
-        self.blind, self.moves_owed, self.moving = evaluator.labels_only, 0.0, False
-
-    def operators(self) -> Operators:
-        return {"mutate": self.strokes.draw, "move": self.move}
-
-    def adapters(self) -> Operators:
-        def move(stock: StockOperator, places: Tensor, brood: int) -> Tensor:
-            return stock.mutate(places[:, None].expand(-1, brood, -1)).clamp(0, 1)
-
-        return {"mutate": self.strokes.draw_by_deap, "move": move}
+        self.moves_owed, self.moving = 0.0, False
+        self.side, evaluator.projects = evaluator.bound.float(), False
 
     def move(self, places: Tensor, brood: int) -> Tensor:
         """Jumps to promising places, and with time more and more nudges."""
         jumps = self.places.draw(brood, EXPONENT)
         reach = self.size * NUDGE / math.sqrt(self.height * self.width)
         nudged = (places[:, None] + reach * normal(self.generator, *jumps.shape)).clamp(0, 1)
-        share = 0 if self.blind else 0.6 * self.queries / (self.queries + SCOUTING)
+        share = 0.6 * self.queries / (self.queries + SCOUTING)
         return nudged.where(uniform(self.generator, self.searches, brood, 1) < share, jumps)
 
     def generate(self) -> Tensor:
         strokes = self._strokes()
         places = self.place[:, None].expand(-1, strokes.shape[1], -1)
         self.moves_owed += max(LEAST_MOVING, 0.8 / (1 + (self.queries / SCOUTING) ** 1.5))
-        self.moving = self.moves_owed >= 1 and self.queries > 0 and not self.blind
-        if self.moving or self.blind:
-            places = self.toolbox.move(self.place, strokes.shape[1])
+        self.moving = self.moves_owed >= 1 and self.queries > 0
         if self.moving:
+            places = self.toolbox.move(self.place, strokes.shape[1])
             self.moves_owed -= 1
             strokes[:, :, HEIGHT] = 0
             if strokes.shape[1] > 1:
                 places[:, 0] = self.place
+        if self.evaluator.shrink:
+            places = self._follow_bound(strokes, places)
         return torch.cat([strokes, places], 2)
+
+    def _follow_bound(self, strokes: Tensor, places: Tensor) -> Tensor:
+        """Strokes keep to what is left of the canvas. A parent that was cropped is asked again."""
+        side = self.evaluator.bound.float()
+        cropped, share = (side < self.side).view(-1, 1, 1), (side / self.size).view(-1, 1, 1)
+        self.side, self.fitness = side, self.fitness.masked_fill(side < self.side, -torch.inf)
+        strokes[:, :, CENTRE] *= share
+        strokes[:, :, SIZE].mul_(share).ceil_().masked_fill_(cropped, 0)
+        return self.place[:, None].where(cropped, places)
 
     def _strokes(self) -> Tensor:
         if self.queries < WHOLE_STROKES:
             return self.toolbox.mutate(1, area=math.inf)
         offspring = offspring_count(self.queries // 2, most=32)
-        area = FIRST_AREA / (1 + (0 if self.blind else self.queries / AREA_HALF_LIFE))
+        area = FIRST_AREA / (1 + self.queries / AREA_HALF_LIFE)
         strokes = self.toolbox.mutate(
             offspring if offspring >= 8 else 1, area=area, flips=FLIP_SHARE
         )
@@ -108,8 +139,10 @@ class MovingPatch(AttackSearch):
         return strokes
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        signs = self.strokes.painted(self.signs.index_select(0, genes[:, OWNER].long()), genes)
-        return stamp(images, signs, genes[:, PLACE])
+        owners = genes[:, OWNER].long()
+        signs = self.strokes.painted(self.signs.index_select(0, owners), genes)
+        sides = self.side[owners, None] if self.evaluator.shrink else None
+        return stamp(images, signs, genes[:, PLACE], sides)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         (self._keep_best_place if self.moving else self._keep_good_strokes)(genes, fitness)

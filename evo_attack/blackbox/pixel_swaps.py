@@ -28,6 +28,7 @@ class _Guided(AttackSearch):
     """A genome is k genes of a `GainMap`."""
 
     per_search: tuple[str, ...] = ("map", "clean", "largest_change")
+    falls_back_on_labels = True
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
@@ -146,7 +147,7 @@ class FewPixels(_Guided):
         self.patience = PATIENCE * self.pixels * max(1, math.sqrt(self.positions) / 32)
 
     def operators(self) -> Operators:
-        return super().operators() | ({} if self.evaluator.labels_only else {"mutate": self.mutate})
+        return super().operators() | {"mutate": self.mutate}
 
     def adapters(self) -> Operators:
         return {"mutate": self._mutate_by_deap}
@@ -173,11 +174,6 @@ class FewPixels(_Guided):
     def generate(self) -> Tensor:
         if self.queries < FIRST_DRAWS:
             return self.toolbox.draw(self.pixels)[0][:, None]
-        if (
-            self.evaluator.labels_only
-        ):  # nothing to climb: every child is a fresh draw from the prior
-            offspring = min(offspring_count(self.queries), max(1, self.allowed // self.pixels))
-            return self.toolbox.draw(offspring * self.pixels)[0].view(-1, self.pixels, offspring).mT
         swaps = max(1, round(SWAPPED_SHARE * self.pixels / math.sqrt(1 + self.queries / 100)))
         room = max(1, min(self.allowed, 1024) // swaps)
         return self.toolbox.mutate(self.parent, min(offspring_count(self.queries), room), swaps)

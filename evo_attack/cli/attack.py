@@ -16,6 +16,7 @@ from evo_attack.results.formatting import (
     classes_covered,
     clean_accuracy,
     conditions,
+    median_distance,
     query_rows,
     share,
     within,
@@ -36,6 +37,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         target: options.Target = None,
         criterion: options.CriterionText = None,
         mask: options.MaskSpec = None,
+        starts: options.StartsSpec = None,
         settings: options.AttackOptions = None,
         labels: options.Labels = None,
         limit: options.Limit = None,
@@ -59,6 +61,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
                 target=target,
                 criterion=criterion,
                 mask=mask,
+                starts=starts,
                 limit=limit,
                 first=first,
                 out=output.folder(method_type.name),
@@ -108,6 +111,8 @@ def print_result(title: str, result: "Result") -> None:
         confidence = summary["mean_confidence"]
         shown = NOT_AVAILABLE if confidence is None else f"mean {confidence:.1%}"
         rows += [] if summary["criterion"] else [("Confidence in the wrong class", shown)]
+        if summary["distance_by_queries"]:
+            rows.append(("Least distance", median_distance(summary)))
         rows.append(("RMS distortion", f"mean {summary['mean_distortion']:.4f}"))
     if summary["errors"]:
         rows.append(("Errors", f"{summary['errors']:,}"))

@@ -55,6 +55,7 @@ def compare(
     target: options.Target = None,
     criterion: options.CriterionText = None,
     mask: options.MaskSpec = None,
+    starts: options.StartsSpec = None,
     settings: options.AttackOptions = None,
     labels: options.Labels = None,
     limit: options.Limit = None,
@@ -90,7 +91,8 @@ def compare(
         loaded = [options.load(spec, model_settings) for spec in specs]
         comparison = ea.compare(
             loaded, images, labels, suite,
-            limit=limit, first=first, out=output.folder("compare"), progress=progress,
+            starts=starts, limit=limit, first=first, out=output.folder("compare"),
+            progress=progress,
             **chosen, **asdict(engine or EngineSettings()),
         )  # fmt: skip
     summary = comparison.summary()

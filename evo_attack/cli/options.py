@@ -127,6 +127,14 @@ MaskSpec = Annotated[
         "left,top,right,bottom in the pixels of the model's input.",
     ),
 ]
+StartsSpec = Annotated[
+    str | None,
+    Parameter(
+        group=SEARCH,
+        help="IMAGES that already fool the model, for searches by labels to begin from: one per "
+        "image, or any to choose from. With a target, by default the run's other images.",
+    ),
+]
 FailUnder = Annotated[
     tuple[str, ...],
     Parameter(

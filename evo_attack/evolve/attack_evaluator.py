@@ -19,6 +19,7 @@ from evo_attack.evolve.evaluator import (
     require_images,
 )
 from evo_attack.evolve.evidence import Evidence
+from evo_attack.evolve.trail import Trail
 from evo_attack.oracle.answers import Answers, unit_of
 from evo_attack.oracle.counting import Oracle
 from evo_attack.threats import Threat
@@ -29,6 +30,11 @@ JITTER = 2e-6
 Render = Callable[[Tensor, Tensor], Tensor]
 """Maps a private copy of (N, C, H, W) originals, and one genome for each, to uint8 candidates."""
 Measure = Callable[[Goal, Tensor], Tensor]
+FindStarts = Callable[[Tensor, Goal, bool], Tensor]
+"""Maps some rows, their goal, and whether starts are needed, to an image for each."""
+FIRST_BLINDNESS_CHECK = 8
+CONFIRMED_AGAIN = 0.5
+"""While a steady model's successes shrink, one is confirmed each time the distance has halved."""
 
 
 class AttackEvaluator(Evaluator):
@@ -53,6 +59,8 @@ class AttackEvaluator(Evaluator):
         unsteady: Per row, whether the model was wrong in most repeats of the original.
         undefined: Per row, whether the criterion has no margin for the original.
         measure: What `evaluate` returns as fitness. A search may choose another.
+        set_aside: Per row, whether coarse answers left its search by scores blind.
+        trail: With `shrink`, how the least distances fell.
         stale: Whether something learned about the model voids these searches.
     """
 
@@ -69,6 +77,7 @@ class AttackEvaluator(Evaluator):
         threat: Threat,
         shrink: bool,
         gradients: bool,
+        find_starts: FindStarts,
     ) -> None:
         super().__init__(oracle, generator)
         self.threat, self.shrink, self.images, self.goals = threat, shrink, images, goals
@@ -102,11 +111,11 @@ class AttackEvaluator(Evaluator):
         self._best = torch.full_like(margin, -torch.inf, dtype=torch.float32)
         self._lift = torch.zeros_like(self._best)
         self.active = self.rendering = active[self._can_go_on()[active]]
-        # Rounded scores may show no second class, and then give a search nothing to climb.
-        lone = (self.clean.shown.sum(1) == 1) & oracle.reads_classes
-        self.coarse = bool(lone[active].sum() > len(active) / 4)
         oracle.note_grades(self.clean)
-        self.labels_only = not oracle.graded
+        self.labels_only, self._find_starts = not oracle.graded, find_starts
+        self._blind_below, self._next_blindness_check = 0.0, FIRST_BLINDNESS_CHECK
+        self.set_aside = torch.zeros_like(self.fooled)
+        self.trail = Trail()
 
     @property
     def originals(self) -> Tensor:
@@ -152,6 +161,37 @@ class AttackEvaluator(Evaluator):
         """Measure every candidate, for a search that is not known to try any within the bound."""
         self._watches_bound = True
         self.evidence.tried_within.fill_(False)
+
+    def starts(self, needed: bool = False) -> Tensor:
+        """uint8 (searches, C, H, W) images that already fool; the original where there is none.
+
+        Raises:
+            Unsupported: If they are `needed` for a target, and the run begins with none.
+        """
+        return self._find_starts(self.active, self.goal, needed)
+
+    def note_excess(self, excess: Tensor, opening: Tensor) -> None:
+        """Of searches by labels: the least change that has fooled, as a multiple of the bound.
+
+        It is infinite where none has. `opening` says which have yet to begin shrinking it.
+        """
+        facts, rows = self.evidence, self.active
+        # It trusts each single answer, and so is misled if they vary.
+        facts.excess[rows], facts.cut_short[rows] = excess, opening | self.oracle.varies
+        early = 2 * self.oracle.spent <= self.oracle.budget
+        facts.excess_halfway = facts.excess.where(early, facts.excess_halfway)
+
+    def set_aside_blind_searches(self, informative_share: float) -> None:
+        """From now on, retire those to which coarse answers show less than this share."""
+        self._blind_below = informative_share if self.oracle.reads_classes else 0
+
+    def take_up_blind_searches(self) -> bool:
+        """Make those the active ones, to be searched by labels alone. False if there are none."""
+        if not self._blind_below:
+            return False
+        self.active = (self.set_aside & self._can_go_on()).nonzero()[:, 0]
+        self.labels_only, self._blind_below, self.measure = True, 0, Goal.fitness
+        return self.running
 
     def clean_fitness(self) -> Tensor:
         """(searches,) the fitness of the originals."""
@@ -215,7 +255,9 @@ class AttackEvaluator(Evaluator):
         if self.shrink:
             self.margins[0].index_copy_(0, rows, margin)
         self.note_answers(rows, answers, goal, margin)
-        self.evidence.add_misses(margin.masked_fill(fools, -torch.inf), candidates, answers.outputs)
+        # Among bare labels, only an answer that flipped is known to lie near the boundary.
+        nearness = margin if self.labels_only else margin.masked_fill(fools, -torch.inf)
+        self.evidence.add_misses(nearness, candidates, answers.outputs)
         if self._watches_bound:
             pair, bounds = (self.images[rows], candidates), self._bounds[rows]
             within = self.threat.contains(*pair, bounds, self.masks_of(rows))
@@ -278,6 +320,8 @@ class AttackEvaluator(Evaluator):
         rows = self.active
         if self._unconfirmed:
             self.note_first_successes()
+            if self.shrink and not self.oracle.varies:
+                self._tighten(self.least.minimum(-self._strength), confirming=1)
             self._confirm_successes(rows[self._due()[rows]])
             self._unconfirmed = bool(self._strength.amax() > -torch.inf)
         midway = max(self._offspring, self.evidence.generation) >= max(16, self.oracle.budget // 4)
@@ -285,11 +329,23 @@ class AttackEvaluator(Evaluator):
             # While there is still budget to start again, should the model prove to be random.
             self._repeat_a_miss()
         won = self._bounds <= 0 if self.shrink else self.fooled
-        goes_on = (self._can_go_on() & ~(won | self.exhausted))[rows]
+        ended = won | self.exhausted
+        if self._blind_below and self._offspring >= self._next_blindness_check:
+            self.set_aside[rows] = (self._blind() & ~ended & (self._strength == -torch.inf))[rows]
+            ended = ended | self.set_aside
+        goes_on = (self._can_go_on() & ~ended)[rows]
         if goes_on.all():
             return None
         self.active = rows[goes_on]
         return goes_on.nonzero()[:, 0]
+
+    def _blind(self) -> Tensor:
+        """Per row. Exact scores that stand still mean a flat model, where labels do no better."""
+        facts, early = self.evidence, self._next_blindness_check < 4 * FIRST_BLINDNESS_CHECK
+        self._next_blindness_check *= 2
+        facts.tally()
+        least = 1 if early else self._blind_below * facts.candidates
+        return (facts.informative < least) & self.clean.coarse & (not self.oracle.varies)
 
     def note_first_successes(self) -> None:
         """At the count that confirming them now would give. The search may go on before it does."""
@@ -302,7 +358,8 @@ class AttackEvaluator(Evaluator):
         """Per row, whether its candidate is to be confirmed now."""
         due = self._strength > -torch.inf
         if self.shrink:  # a gain that is too small to pay for its confirmation waits for the end
-            enough = -self._strength <= self._bounds.to(self._strength.dtype)
+            limit = self._bounds if self.oracle.varies else CONFIRMED_AGAIN * self.least
+            enough = (-self._strength <= limit.to(self._strength.dtype)) | (self._bounds <= 0)
         elif self.goals.confidence is not None:
             enough = self._strength.exp() >= self.goals.confidence
         else:
@@ -359,21 +416,26 @@ class AttackEvaluator(Evaluator):
         self.fooled[rows] = True
         self.outputs[rows], self.adversarial[rows] = outputs[held], candidates
         if self.shrink:
-            self._tighten(rows, self.threat.distance(self.images[rows], candidates))
+            self.least[rows] = self.threat.distance(self.images[rows], candidates).double()
+            if self.oracle.varies:
+                self._tighten(self.least, confirming=0)
 
-    def _tighten(self, rows: Tensor, distance: Tensor) -> None:
-        self.least[rows] = distance.double()
-        self._bounds[rows] = self.threat.tightened(distance.double())
-        if self.projects and len(rows):
+    def _tighten(self, distances: Tensor, confirming: int) -> None:
+        """To each row's least distance so far. `confirming` is what proving it would yet cost."""
+        bounds = self._bounds.minimum(self.threat.tightened(distances))
+        if self.projects:
             # A parent's fitness was measured under the old bound, and no child could match it. So
             # from here on the original counts as much as the best so far.
             clean = self.measure(self.goals, self.clean.scores).float()
-            self._lift[rows], self._tightened = (self._best - clean)[rows], True
+            self._lift = (self._best - clean).where(bounds < self._bounds, self._lift)
+            self._tightened = True
+        self._bounds = bounds
+        self.trail.add(self.oracle.spent + confirming, distances)
 
     def check_that_answers_repeat(self) -> None:
         """At the end: neither a success nor a failure means much if the model is random."""
         oracle = self.oracle
-        if not self._repeated:
+        if not self._repeated or (self.labels_only and not self.fooled.any()):
             self._repeat_a_miss()
         # A second answer can be the same by luck, if answers are only labels.
         rows, missing = self.fooled.nonzero()[:, 0], REPEATS - self._repeated

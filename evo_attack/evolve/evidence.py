@@ -22,6 +22,8 @@ class Evidence:
         fooled_once: Whether a candidate within the bound fooled the model, confirmed or not.
         tried_within: Whether some candidate lay within the threat. Unless watched, it is assumed.
         tied: Whether some answer could not tell if its candidate fooled the model.
+        excess: For a search by labels, its least change that fooled as a multiple of the bound.
+            `excess_halfway` is what that was at half of the budget.
         cut_short: Whether the method gave up before its end.
     """
 
@@ -37,6 +39,8 @@ class Evidence:
             torch.zeros((5, len(clean)), dtype=torch.bool, device=clean.device)
         )
         self.tied = torch.zeros_like(self.headway)
+        self.excess = torch.full_like(clean, torch.nan, dtype=torch.float32)
+        self.excess_halfway = torch.full_like(self.excess, torch.inf)
         self.tried_within = torch.ones_like(self.headway)
         self._answers: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
         self._nearest: list[tuple[Tensor, Tensor, Tensor]] = []

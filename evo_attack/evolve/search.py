@@ -47,6 +47,8 @@ class Search(PerSearch, ABC, Generic[E]):
         shape: Of an image: (channels, height, width).
         learns: Whether the answers steer it at all.
         learns_from_labels: Whether it is made for answers that seldom change.
+        falls_back_on_labels: Whether the images on which coarse answers leave it blind go back to
+            its method, which then finds `labels_only` set.
         informative_share: Of its answers, the share that must show a change. With fewer it drifts.
         has_an_end: Whether it has a set number of steps, which the budget must allow.
         is_exhaustive: Whether it ends only when it has tried every candidate.
@@ -67,6 +69,7 @@ class Search(PerSearch, ABC, Generic[E]):
 
     learns: ClassVar[bool] = True
     learns_from_labels: ClassVar[bool] = False
+    falls_back_on_labels: ClassVar[bool] = False
     informative_share: ClassVar[float] = 0.25
     has_an_end: ClassVar[bool] = False
     is_exhaustive: ClassVar[bool] = False

@@ -30,9 +30,9 @@ class Method(Described, ABC):
 
     Example:
         >>> @dataclass(frozen=True)
-        ... class LeastLinf(ea.Linf):
+        ... class LeastPGD(ea.PGD):
         ...     shrink: bool = True
-        >>> print(LeastLinf("32/255").threat)
+        >>> print(LeastPGD("32/255").threat)
         L-infinity 32/255
     """
 

@@ -49,17 +49,18 @@ class Pixel(PixelMethod):
         require_integer("population", self.population, least=4)
 
     def make_search(self, evaluator: AttackEvaluator) -> Search:
-        from evo_attack.blackbox import pixel_de, pixel_shrinking, pixel_swaps
+        from evo_attack.blackbox import pixel_boundary, pixel_de, pixel_shrinking, pixel_swaps
 
         if self.search == "de":
             return pixel_de.DifferentialEvolution(evaluator, self.population)
         if self.search == "random":
             return pixel_de.RandomPixels(evaluator)
+        if evaluator.labels_only:
+            return pixel_boundary.PixelBoundary(evaluator)
         if self.pixels == 1:
             return pixel_swaps.OnePixel(evaluator)
-        return (pixel_shrinking.ShrinkingPixels if self.shrink else pixel_swaps.FewPixels)(
-            evaluator
-        )
+        kind = pixel_shrinking.ShrinkingPixels if self.shrink else pixel_swaps.FewPixels
+        return kind(evaluator)
 
     @classmethod
     def paper(cls, pixels: int = 1) -> Pixel:
@@ -76,6 +77,7 @@ class Linf(LinfMethod):
             to whole levels.
         search: `guided` climbs the scores, or shrinks a larger noise if the model gives only
             labels; `random` is blind.
+        shrink: After a success, spend the rest of the budget on fooling with fewer levels.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -88,23 +90,18 @@ class Linf(LinfMethod):
     name: ClassVar[str] = "linf"
 
     search: PlainSearch = "guided"
+    shrink: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("search", self.search, get_args(PlainSearch))
 
     def make_search(self, evaluator: AttackEvaluator) -> Search:
-        from evo_attack.blackbox import linf, linf_labels, random_search
+        from evo_attack.blackbox import boundary, linf, random_search
 
         if self.search == "random":
             return random_search.RandomSearch(evaluator)
-        if evaluator.labels_only and evaluator.goal.targeted:
-            raise Unsupported(
-                "A targeted Linf search needs scores, but the model gives only labels: no noise "
-                "leads towards a chosen class. Leave out the target, or use Pixel or Patch."
-            )
-        by_labels = evaluator.coarse and not evaluator.goal.targeted
-        return (linf_labels.ShrinkingRadius if by_labels else linf.SignedNoise)(evaluator)
+        return (boundary.LinfBoundary if evaluator.labels_only else linf.SignedNoise)(evaluator)
 
 
 @dataclass(frozen=True)
@@ -113,8 +110,10 @@ class L2(L2Method):
 
     Attributes:
         eps: The greatest Euclidean length of the change, on the [0, 1] scale.
-        search: `guided` follows estimated slopes or adds bumps, whichever pays; `cma` is DEAP's
-            CMA-ES on a coarse grid; and `random` is blind.
+        search: `guided` adds bumps and follows estimated slopes, or shrinks a larger change if
+            the model gives only labels; `cma` is DEAP's CMA-ES on a coarse grid; and `random`
+            is blind.
+        shrink: After a success, spend the rest of the budget on fooling with a shorter change.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -128,6 +127,7 @@ class L2(L2Method):
 
     eps: Amount = 0.5
     search: L2Search = "guided"
+    shrink: bool = False
 
     def __post_init__(self) -> None:
         if self.eps is None:
@@ -136,15 +136,18 @@ class L2(L2Method):
         require_choice("search", self.search, get_args(L2Search))
 
     def make_search(self, evaluator: AttackEvaluator) -> Search:
-        from evo_attack.blackbox import l2, l2_cma, random_search
+        from evo_attack.blackbox import boundary, l2, l2_cma, random_search
 
         if self.search == "random":
             return random_search.RandomSearch(evaluator)
+        if self.search == "guided":
+            return (boundary.L2Boundary if evaluator.labels_only else l2.BumpsAndSlopes)(evaluator)
         if evaluator.labels_only:
             raise Unsupported(
-                "L2 needs scores, but the model gives only labels. Linf can do without."
+                "CMA-ES needs scores, but the model gives only labels. The guided search can do "
+                "without."
             )
-        return (l2_cma.CoarseCma if self.search == "cma" else l2.BumpsAndSlopes)(evaluator)
+        return l2_cma.CoarseCma(evaluator)
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ class Patch(Method):
     Attributes:
         size: The square's side, in pixels.
         search: `guided` learns where to put the square and what to paint; `random` is blind.
+        shrink: After a success, spend the rest of the budget on fooling with a smaller square.
 
     Raises:
         InputError: For a setting that is out of range.
@@ -167,6 +171,7 @@ class Patch(Method):
 
     size: int = 20
     search: PlainSearch = "guided"
+    shrink: bool = False
 
     def __post_init__(self) -> None:
         require_integer("size", self.size)
@@ -177,8 +182,10 @@ class Patch(Method):
         return PatchThreat(self.size)
 
     def make_search(self, evaluator: AttackEvaluator) -> Search:
-        from evo_attack.blackbox import patch, random_search
+        from evo_attack.blackbox import patch, patch_boundary, random_search
 
-        return (random_search.RandomSearch if self.search == "random" else patch.MovingPatch)(
-            evaluator
-        )
+        if self.search == "random":
+            return random_search.RandomSearch(evaluator)
+        # Even with scores, the search by labels ends on smaller squares. A target needs a start.
+        by_labels = evaluator.labels_only or (self.shrink and not evaluator.goals.targeted)
+        return (patch_boundary.PatchBoundary if by_labels else patch.MovingPatch)(evaluator)

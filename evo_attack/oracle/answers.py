@@ -55,6 +55,13 @@ class Answers:
         return (self.scores - ABSENT).abs() > (1e-3 if self.normalised else -1)
 
     @property
+    def coarse(self) -> Tensor:
+        """(N,) whether an answer hides some class, or has probabilities of few decimals."""
+        scaled = self.outputs * 1e4
+        rounded = (scaled - scaled.round()).abs() <= 3e-7 * scaled.abs()
+        return ~self.shown.all(1) | (rounded.all(1) & are_shares(self.outputs))
+
+    @property
     def are_labels(self) -> bool:
         """Whether every answer names one class and says no more, so that none has a confidence."""
         bare = (self.shown.sum(1) == 1) & (self.scores.amax(1) == 0)

@@ -240,6 +240,13 @@ class Oracle:
         self._kind.observe(outputs)
         return outputs
 
+    def aside(self, images: Tensor, cause: str) -> Tensor:
+        """The model's numbers for images that belong to no search, counted as overhead."""
+        outputs = self.outputs(images, focus=self._spent.new_zeros(len(images)))
+        self._spent[0] -= len(images)
+        self._overhead[cause] += len(images)
+        return outputs
+
     def write_off(self, cause: str) -> None:
         """Count all answers so far as overhead: they belong to no search."""
         self._overhead[cause] += self.answered

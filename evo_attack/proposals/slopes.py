@@ -40,11 +40,11 @@ class Slopes(PerSearch):
         )
         frequency = torch.hypot(down[:, None], across)
         edges = band_edges(max(height, width))
-        bands = (frequency[..., None] > frequency.new_tensor(edges[1:-1])).sum(2)
+        bands = (frequency[..., None] > torch.tensor(edges[1:-1], device=device)).sum(2)
         # The first of each pair is for the channels' mean, and the second for what they differ by.
         self._bands = torch.stack([bands, bands + len(edges)])
         self._shape_of_bands = 1 / (frequency + KNEE)
-        self._powers = frequency.new_tensor([1, COLOUR_PRIOR]).repeat_interleave(len(edges))
+        self._powers = torch.tensor([1, COLOUR_PRIOR], device=device).repeat_interleave(len(edges))
         # A real transform leaves out the mirror image of every column but the first.
         weights = (1 + (across > 0)) * self._shape_of_bands
         weights = torch.stack([channels * weights, weights]).view(-1, 1)

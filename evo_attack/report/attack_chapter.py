@@ -1,5 +1,6 @@
 """The report of an attack."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from evo_attack.data.pictures import open_picture
+from evo_attack.methods.stored import restored
 from evo_attack.report.parts import Card, Chapter, Picture, Section, command, interval_text
 from evo_attack.results import plots
 from evo_attack.results.attack import Status
@@ -14,6 +16,7 @@ from evo_attack.results.formatting import (
     captions,
     classes_covered,
     conditions,
+    median_distance,
     query_rows,
     share,
     wilson_interval,
@@ -22,6 +25,12 @@ from evo_attack.results.formatting import (
 from evo_attack.storage.folder import RunFolder
 
 MOST_EXAMPLES, MOST_CLASSES = 12, 30
+MEASURES = {
+    "pixel": "Pixels changed",
+    "linf": "Largest change, in 8-bit levels",
+    "l2": "Euclidean length of the change",
+    "patch": "Side of the patch",
+}
 Row = dict[str, str]
 
 
@@ -68,8 +77,28 @@ def attack_chapter(folder: RunFolder) -> Chapter:
             cards=[example(folder, row, f"Image {row['name']}") for row in fooled[:MOST_EXAMPLES]],
         ),
     ]
+    if record["method"].get("shrink") and summary["fooled"]:
+        sections.insert(0, least_distances(fooled, summary, record["method"]))
     title = f"Attack: {summary['threat']}"
     return Chapter(title, verdict, summary["notes"], sections, [attack_command(record)])
+
+
+def least_distances(fooled: list[Row], summary: dict[str, Any], method: dict[str, Any]) -> Section:
+    """With several targets, an image's distance is that to the nearest."""
+    threat, least = restored(method).threat.name, dict[str, float]()
+    for row in fooled:
+        least[row["index"]] = min(float(row["distance"]), least.get(row["index"], math.inf))
+    measure = MEASURES.get(threat, threat)
+    plot = plots.accuracy_against_bound(
+        list(least.values()), summary["robust"], summary["judged"], measure
+    )
+    charts = [Picture.of_plot(plot, "Robust accuracy against the bound")]
+    text = "Each search went on after its first success, towards the smallest change that fools."
+    if summary["median_distance"] is not None:
+        plot = plots.distance_against_queries(summary["distance_by_queries"], measure)
+        charts.append(Picture.of_plot(plot, "Distance against queries"))
+        text += f" {measure}: {median_distance(summary)}."
+    return Section("The least change", text, plots=charts)
 
 
 def attack_command(record: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """What an attack found: one row per search, and the rates that follow from them."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -19,6 +20,8 @@ from evo_attack.results.formatting import wilson_interval, within
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_MARKS = 40
 
 
 class Status(StrEnum):
@@ -49,6 +52,8 @@ class Detail(StrEnum):
     NO_HEADWAY = "no candidate came nearer than the original"
     UNCONFIRMED = "a success did not hold"
     BEYOND_BOUND = "no candidate lay within the bound"
+    NO_START = "no image that fools was found to start from"
+    CLOSING_IN = "the search was still closing in"
     TIED = "tied scores hid whether it was fooled"
     ONE_CLASS = "the model gives every image one class"
 
@@ -74,6 +79,7 @@ class Rows:
             gives only labels has NaN for a confidence.
         distance: The size of the change, in the threat's measure.
         distortion: The root mean square of the change, on the [0, 1] scale.
+        trail: With `shrink`, (improvements, 2) for each row: the queries, and the least distance.
     """
 
     index: Tensor
@@ -90,6 +96,7 @@ class Rows:
     confidence: Tensor
     distance: Tensor
     distortion: Tensor
+    trail: list[Tensor]
 
     def __len__(self) -> int:
         return len(self.status)
@@ -240,6 +247,43 @@ class Result(Rows, BaseResult):
         reached = self.success & (self.first_success <= budgets[..., None])
         return (reached.sum(-1) / self.attacked.sum()).tolist()
 
+    def distance_within(self, queries: int) -> Tensor:
+        """The least distance at which each row was fooled with at most so many queries.
+
+        Args:
+            queries: Counted as for `first_success`.
+
+        Returns:
+            float (N,), in the threat's measure; infinite where there was no success by then.
+        """
+        owners, points = self._improvements
+        reached = points[:, 0] <= queries
+        least = torch.full_like(self.distance, torch.inf)
+        return least.scatter_reduce_(0, owners[reached], points[reached, 1], "amin")
+
+    @cached_property
+    def _improvements(self) -> tuple[Tensor, Tensor]:
+        """Each one's row, and its queries and distance. None is less than what was confirmed."""
+        lengths = torch.tensor([len(points) for points in self.trail], device="cpu")
+        rows = torch.arange(len(self), device="cpu")
+        owners = torch.cat([rows.repeat_interleave(lengths), rows])
+        ending = self.queries if getattr(self.method, "shrink", False) else self.first_success
+        points = torch.cat([*self.trail, torch.stack([ending, self.distance], 1)])
+        kept = self.success[owners] & (points[:, 1] >= self.distance[owners])
+        return owners[kept], points[kept]
+
+    def _median_distance(self, queries: int) -> float | None:
+        """Of the attacked rows. None unless more than half were fooled."""
+        distances = self.distance_within(queries)[self.attacked].tolist()
+        median = statistics.median(distances or [math.inf])
+        return median if median < math.inf else None
+
+    def _distance_by_queries(self, budget: int) -> list[list[Any]] | None:
+        if not getattr(self.method, "shrink", False):
+            return None
+        marks = sorted({round(budget ** (step / _MARKS)) for step in range(1, _MARKS + 1)})
+        return [[mark, self._median_distance(mark)] for mark in marks]
+
     def conditions(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("criterion", "reads_classes", "mask")}
 
@@ -299,6 +343,8 @@ class Result(Rows, BaseResult):
             "mean_queries_to_fool": mean_or_none(cost),
             "mean_confidence": mean_or_none(self.confidence[success]),
             "mean_distance": mean_or_none(self.distance[success]),
+            "median_distance": self._median_distance(budget),
+            "distance_by_queries": self._distance_by_queries(budget),
             "mean_distortion": mean_or_none(self.distortion[success]),
             "seconds": round(self.seconds, 3),
             **summarised(self.notes),

@@ -39,6 +39,12 @@ def last_search(case: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
     return f" A last search of the survivors, of {budget:,} queries each, fools {more:,} more."
 
 
+def median_distance(summary: Mapping[str, Any]) -> str:
+    if (median := summary["median_distance"]) is None:
+        return "the median is beyond the bound"
+    return f"median {median:.3g}"
+
+
 def conditions(figures: Mapping[str, Any]) -> str:
     """What follows a threat's name where the run had a mask or a criterion."""
     mask = f", on {figures['mask']}" if figures["mask"] else ""

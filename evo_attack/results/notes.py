@@ -52,6 +52,14 @@ _BY_DETAIL = {
         f"In {{count}} every candidate lay beyond the bound. {_INCONCLUSIVE} Check that the search "
         "uses the threat's units."
     ),
+    Detail.NO_START: (
+        f"In {{count}} by labels, no image that fools was found to start from. {_INCONCLUSIVE} "
+        "Give images that the model puts in the wanted class (starts= or --starts)."
+    ),
+    Detail.CLOSING_IN: (
+        "In {count} by labels, the change that fools was still shrinking towards the bound. "
+        f"{_INCONCLUSIVE} Raise the budget."
+    ),
     Detail.TIED: (
         f"In {{count}} the true class tied for the last of the top places. {_INCONCLUSIVE} The "
         "model may round its scores."

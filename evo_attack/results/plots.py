@@ -87,6 +87,28 @@ def success_against_queries(curves: Mapping[str, Curve], title: str = "") -> Plo
     return _finish(plot, axes)
 
 
+def distance_against_queries(points: Sequence[Sequence[Any]], measure: str) -> Plot:
+    """The curve begins once more than half of the images have been fooled."""
+    plot, axes = _start("Queries per image", measure)
+    queries, medians = np.array(points, dtype=float).T
+    axes.step(queries, medians, where="post", gid="median of the least distances")
+    axes.set(xscale="log", ylim=(0, None))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    return _finish(plot, axes)
+
+
+def accuracy_against_bound(
+    distances: Sequence[float], held: int, judged: int, measure: str
+) -> Plot:
+    """`distances` are those of the images that were fooled, and `held` more were robust."""
+    plot, axes = _start(measure, "Right, and not fooled (%)")
+    bounds = np.concatenate([[0], np.sort(distances)])
+    rates = 100 * (held + len(distances) - np.arange(len(bounds))) / judged
+    axes.step(bounds, rates, where="post", gid="robust accuracy, at most")
+    axes.set(xlim=(0, None), ylim=(-2, 102))
+    return _finish(plot, axes)
+
+
 def success_against_bound(cases: Lines) -> Plot:
     """From a comparison's worst cases. A line joins the bounds of one model and kind of threat."""
     plot, axes = _start("", "Fooled (%)")

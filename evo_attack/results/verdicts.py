@@ -15,6 +15,10 @@ from evo_attack.results.attack import Detail, Rows, Status
 
 LEAST_INFORMATIVE = 8
 """Answers, below which a search by queries has not begun."""
+DOUBLINGS_AHEAD = 2
+"""A search by labels is not over if, at its pace, doubling the budget so often would be enough."""
+EARLY_PACE = 60
+"""A short search may stall by chance, so its pace is taken as at least 1 + this / budget."""
 
 Rule = tuple[Tensor, Status, Detail]
 
@@ -32,10 +36,12 @@ def of_failures(evaluator: AttackEvaluator, kind: type[Search], cut: Detail) -> 
     else:
         too_few = facts.candidates < LEAST_INFORMATIVE
         not_begun = too_few | (facts.last_in <= facts.informed_in)
-        least = 0 if kind.learns_from_labels else kind.informative_share
+        least = kind.informative_share * ~(evaluator.set_aside | kind.learns_from_labels)
         blind = ~too_few & (facts.informative < (least * facts.candidates).clamp(LEAST_INFORMATIVE))
     # The repeats that a random model calls for may leave the search little of its budget.
     starved = oracle.varies & (2 * facts.candidates < oracle.budget)
+    lost, pace = facts.excess.isinf(), facts.excess_halfway / facts.excess
+    closing_in = facts.excess < pace.clamp(min=1 + EARLY_PACE / oracle.budget) ** DOUBLINGS_AHEAD
     error, doubt, robust = Status.ERROR, Status.INCONCLUSIVE, Status.BUDGET_SPENT
     return [
         (facts.saw_invalid, error, Detail.INVALID),
@@ -44,12 +50,15 @@ def of_failures(evaluator: AttackEvaluator, kind: type[Search], cut: Detail) -> 
         (facts.fooled_once, doubt, Detail.UNCONFIRMED),
         (searched & ~facts.tried_within, doubt, Detail.BEYOND_BOUND),
         (facts.tied, doubt, Detail.TIED),
+        (lost & evaluator.goals.targeted, doubt, Detail.NO_START),
         (exhausted & kind.is_exhaustive & (not oracle.varies), robust, Detail.EXHAUSTED),
         (searched & (not kind.learns), doubt, Detail.RANDOM),
         (blind & (facts.informative == 0), doubt, Detail.FLAT),
         (blind, doubt, Detail.BLIND),
         (not_begun, doubt, Detail.NOT_BEGUN),
+        (lost, doubt, Detail.NO_START),
         (facts.cut_short | (~exhausted & (kind.has_an_end | starved)), doubt, Detail.CUT_SHORT),
+        (closing_in, doubt, Detail.CLOSING_IN),
         (~facts.headway, doubt, Detail.NO_HEADWAY),
         (exhausted, robust, Detail.FINISHED),
         (every, robust, Detail.NOTHING),

@@ -15,6 +15,7 @@ from evo_attack.data.classes import Classes
 from evo_attack.data.pictures import read_png
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, ModelError
+from evo_attack.evolve.trail import no_trail
 from evo_attack.methods.base import Method
 from evo_attack.oracle.statistics import QueryStats
 from evo_attack.results import verdicts
@@ -63,6 +64,8 @@ class AttackStore:
         for tensors, values in saved_units(folder):
             stats = QueryStats(**values["tally"])
             columns: dict[str, Any] = {"first_success": tensors["queries"], **tensors}
+            columns["trail"] = trail_of(columns)
+            columns.pop("trail_lengths", None)
             rows = Rows(
                 **columns, status=list(map(Status, values["status"])), detail=values["detail"]
             )
@@ -127,6 +130,8 @@ class AttackStore:
             self._table_checksum = zlib.crc32(table.read(), self._table_checksum)
             self._table_bytes = table.tell()
         columns = {column.name: getattr(unit, column.name) for column in fields(Rows)}
+        columns["trail"] = torch.cat(unit.trail)
+        columns["trail_lengths"] = unit.index.new_tensor(list(map(len, unit.trail)))
         values = {name: columns.pop(name) for name in ("status", "detail")} | {
             "history": list(unit.history),
             "tally": asdict(unit.stats),
@@ -177,6 +182,13 @@ def saved_units(folder: RunFolder) -> Iterator[State]:
         if (saved := Checkpoint(folder, f"unit-{number}").load()) is None:
             return
         yield saved
+
+
+def trail_of(saved: dict[str, Tensor]) -> list[Tensor]:
+    """From a unit's checkpoint. An older one has only the final distances."""
+    if "trail" not in saved:
+        return no_trail(len(saved["index"]))
+    return list(saved["trail"].split(saved["trail_lengths"].tolist()))
 
 
 def unfooled(folder: RunFolder, unit: int) -> Checkpoint:

@@ -20,6 +20,7 @@ from cppn.population import UNUSED
 from evo_attack.data.classes import NONE, Classes
 from evo_attack.data.pictures import read_png
 from evo_attack.errors import InputError, described
+from evo_attack.evolve.trail import no_trail
 from evo_attack.methods.stored import restored
 from evo_attack.methods.suites import Entry
 from evo_attack.models.exporting import MODEL_FILE
@@ -30,7 +31,7 @@ from evo_attack.results.base import Note, notes_of
 from evo_attack.results.comparison import Comparison, Trial
 from evo_attack.results.fooling import Fooled
 from evo_attack.results.training import Trained
-from evo_attack.storage.attack_store import saved_units, unfooled
+from evo_attack.storage.attack_store import saved_units, trail_of, unfooled
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.tables import GENOMES
 from evo_attack.whitebox.training_settings import Training
@@ -76,6 +77,7 @@ def _attack(folder: RunFolder, record: Record) -> Result:
         status=status,
         detail=[line["detail"] for line in lines],
         queries=queries,
+        trail=no_trail(len(lines)),
         first_success=_numbers(
             lines, "first_success" if "first_success" in lines[0] else "queries"
         ),
@@ -92,7 +94,7 @@ def _attack(folder: RunFolder, record: Record) -> Result:
         exact: Record = {
             name: torch.cat([tensors[name] for tensors, _ in units]) for name in _MEASURES
         }
-        rows = replace(rows, **exact)
+        rows = replace(rows, **exact, trail=[row for saved, _ in units for row in trail_of(saved)])
     if "first_success" not in lines[0]:
         varies = any(values["tally"]["varies"] for _, values in units)
         rows = verdicts.of_format_1(rows, method, record["settings"]["budget"], varies)

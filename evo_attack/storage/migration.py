@@ -3,20 +3,24 @@
 from typing import Any
 
 FORMAT = 2
-_ADDED_TO_METHODS = {name: {"shrink": False} for name in ("apgd", "sparse-pgd")}
+_ADDED_TO_METHODS = {
+    name: {"shrink": False} for name in ("linf", "l2", "patch", "apgd", "sparse-pgd")
+}
 """For each method, the settings that it has gained, with the values that older runs had."""
 
 
 def completed(record: dict[str, Any]) -> dict[str, Any]:
     """A run that does not name a setting had its old value, and must not pass for any other."""
     identity, summary = record.get("identity", {}), record.get("summary")
-    _fill(identity.get("settings"), mask=None, criterion=None)
+    _fill(identity.get("settings"), mask=None, criterion=None, starts=None)
     _fill(identity.get("comparison"), last_budget=0)
     listed = [method for method, _ in identity.get("comparison", {}).get("methods", [])]
     for method in (identity.get("method", {}), *listed):
         _fill(method, **_ADDED_TO_METHODS.get(method.get("name"), {}))
     if summary and record["kind"] in ("attack", "comparison"):
         _fill(summary, criterion=None, mask=None, reads_classes=True)
+    if summary and record["kind"] == "attack":
+        _fill(summary, median_distance=None, distance_by_queries=None)
     if summary and record["kind"] == "comparison":
         _fill(summary, last_budget=None)
         for case in summary["worst_case"]:

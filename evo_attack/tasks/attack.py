@@ -45,6 +45,7 @@ from evo_attack.storage.identity import (
 from evo_attack.storage.journal import recorder_for, sent_by_unfinished_jobs
 from evo_attack.storage.probes import check_same_model
 from evo_attack.tasks.attack_unit import Unit
+from evo_attack.tasks.starts import NO_STARTS, Starts, UnitStarts
 
 
 def searches_that_fit(shape: Shape, device: torch.device) -> int:
@@ -78,6 +79,7 @@ class AttackRun:
         settings: AttackSettings,
         engine: EngineSettings,
         progress: OnProgress | None,
+        starts: ImageSource | None = None,
     ) -> None:
         check_size(source.shape)
         method.check(source.shape)
@@ -99,6 +101,7 @@ class AttackRun:
         self.masks = self.mask.allowed if self.mask else None
         target = criterion.target if isinstance(criterion, TargetClass) else None
         self.targets = Targets.given(target, source, model.classes)
+        self.starts = Starts.of(starts, source)
         if model.class_names and criterion.reads_classes:
             require_known(source.labels, len(model.class_names), "The labels")
             require_known(self.targets.per_image, len(model.class_names), "The targets")
@@ -117,6 +120,7 @@ class AttackRun:
         return (
             not (self.method.built_in and (named or (criterion.built_in and criterion.option)))
             or (self.mask is not None and self.mask.option is None)
+            or (self.starts.given and self.starts.source.origin is None)
             or isinstance(self.targets.describe(), list)
         )
 
@@ -127,6 +131,7 @@ class AttackRun:
         return {
             "criterion": None if usual else criterion.describe(),
             "mask": None if pixels is None else f"checksum {checksum(pixels)}",
+            "starts": images_identity(self.starts.source) if self.starts.given else None,
             **own_code_identity(self.method, self.method.threat, criterion),
         }
 
@@ -233,6 +238,7 @@ class AttackRun:
         }
         used = asdict(self.engine) | decisive | {"device": str(device)}
         used |= {"criterion": self.criterion.option, "mask": self.mask and self.mask.option}
+        used["starts"] = self.starts.source.origin if self.starts.given else None
         if not isinstance(self.criterion, TopClass) and not self.criterion.option:
             used["criterion"] = self.criterion.describe()
         used["batch_size"] = batch_size_for(self.model, self.source.shape, device, self.engine)
@@ -296,13 +302,20 @@ class AttackRun:
             unit = Unit(
                 self.method, make_search, self.criterion, customise, self.settings, allowance,
                 self.engine, self.targets, self.group_size, highest, number, start, images, labels,
-                index, masks, store.stats, store.accuracy,
+                index, masks, self._starts_of(slice(start, stop)), store.stats, store.accuracy,
             )  # fmt: skip
             recorder = recorder_for(folder, f"unit-{number}", not self.method.needs_gradients)
             wait = executor.start(unit, recorder, self._report if self.progress else None)
             under_way.append(_UnderWay(unit, wait, recorder))
         while under_way:
             self._collect()
+
+    def _starts_of(self, part: slice) -> UnitStarts:
+        targets, starts = self.targets.per_image, self.starts
+        if self.method.needs_gradients or not (self.targets.targeted or starts.given):
+            return NO_STARTS
+        targets = None if targets is None else targets[part]
+        return starts.for_unit(part, self.source.places[part], targets)
 
     def _unpromised(self) -> int | None:
         """What `max_queries` has left beside the units under way; None if there is no such cap."""

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from deap.tools import Logbook
 from torch import Generator, Tensor
 
-from evo_attack.criteria import Criterion
+from evo_attack.criteria import Criterion, Goal
 from evo_attack.data.classes import NONE, require_known
 from evo_attack.data.image_format import shape_of
 from evo_attack.data.targets import Targets
-from evo_attack.errors import InputError, ModelError, QueriesExhausted
+from evo_attack.errors import InputError, ModelError, QueriesExhausted, Unsupported
 from evo_attack.evolve.attack_evaluator import AttackEvaluator, goals_for
 from evo_attack.evolve.search import Search, evolve
 from evo_attack.evolve.toolbox import Customise
@@ -27,6 +28,7 @@ from evo_attack.results.attack import Detail, Rows, Status
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.storage.attack_store import Accuracy, FinishedUnit
 from evo_attack.storage.probes import MOST_PROBES, NEAREST, SUCCESSES, Probes
+from evo_attack.tasks.starts import StartFinder, UnitStarts
 from evo_attack.threats import l2_distance
 
 
@@ -57,6 +59,7 @@ class Unit:
     labels: Tensor | None
     index: Tensor
     masks: Tensor | None
+    starts: UnitStarts
     earlier: QueryStats
     accuracy: Accuracy
 
@@ -95,6 +98,7 @@ class _Searches:
         self.history, self.parts = Logbook(), list[Rows]()
         self.adversarial, self.probes = list[Tensor](), dict[str, Probes]()
         self.failure: ModelError | None = None
+        self.finder = StartFinder(unit.starts, oracle, self.images, self.predicted)
 
     @property
     def predicted(self) -> Tensor:
@@ -197,16 +201,41 @@ class _Searches:
             self.oracle, self.generator, self.images[images], masks, goals, clean,
             (self.right & ~self.is_target).nonzero()[:, 0],
             threat=unit.method.threat, shrink=unit.method.shrink,
-            gradients=unit.method.needs_gradients,
+            gradients=unit.method.needs_gradients, find_starts=partial(self._starts, images),
         )  # fmt: skip
 
-    def _evolve(self, evaluator: AttackEvaluator, history: Logbook) -> type[Search]:
-        def report() -> None:
-            if self.context.report:
-                ahead = int(self.oracle.remaining(evaluator.active).sum()) / self.oracle.budget
-                done = sum(map(len, self.parts)) + len(evaluator.fooled) - ahead
-                self.context.report(done / self.searches, int(evaluator.fooled.sum()))
+    def _starts(self, images: Tensor, rows: Tensor, goal: Goal, needed: bool) -> Tensor:
+        originals = self.images[images[rows]]
+        starts = self.finder.find(originals, goal, images[rows])
+        missing = (starts == originals).flatten(1).all(1)
+        if goal.targeted and missing.any() and self.oracle.left_in_run > 0:
+            message = (
+                f"The model's answers hide the way to a target, and {int(missing.sum()):,} "
+                "search(es) have no image of their target class to start from. Give some images "
+                "that the model puts in that class (starts= or --starts)."
+            )
+            if needed and missing.all() and self.unit.number == 0 and not self.parts:
+                raise Unsupported(message)
+            self.context.warn(message)
+        return starts
 
+    def _evolve(self, evaluator: AttackEvaluator, history: Logbook) -> type[Search]:
+        """The kind of the first search. Labels may then serve where its scores said nothing."""
+        kind: type[Search] = Search  # type: ignore[type-abstract]
+        try:
+            with suppress(QueriesExhausted):
+                kind = type(search := self._made_search(evaluator))
+                self._run(search, self.unit.customise, history)
+                if not evaluator.stale and evaluator.take_up_blind_searches():
+                    # The user's operators were chosen for the first search.
+                    self._run(self._made_search(evaluator), None, history)
+                if not evaluator.stale:
+                    evaluator.check_that_answers_repeat()
+        except ModelError as error:
+            self.failure = error
+        return kind
+
+    def _made_search(self, evaluator: AttackEvaluator) -> Search:
         search = self.unit.make_search(evaluator)
         if not isinstance(search, Search):
             raise InputError(f"make_search must return a Search, not {search!r:.80}.")
@@ -214,15 +243,22 @@ class _Searches:
         own = not type(search).__module__.startswith("evo_attack.")
         if own and not search.learns_from_labels:
             evaluator.watch_bound()
-        toolbox = search.make_toolbox(self.unit.customise)
-        try:
-            with suppress(QueriesExhausted):
-                evolve(search, toolbox, report, history)
-                if not evaluator.stale:
-                    evaluator.check_that_answers_repeat()
-        except ModelError as error:
-            self.failure = error
-        return type(search)
+        if search.falls_back_on_labels and not evaluator.labels_only:
+            evaluator.set_aside_blind_searches(search.informative_share)
+        return search
+
+    def _run(self, search: Search, customise: Customise | None, history: Logbook) -> None:
+        evaluator = search.evaluator
+
+        def report() -> None:
+            if self.context.report:
+                waiting = evaluator.set_aside & (not evaluator.labels_only)
+                rows = torch.cat([evaluator.active, waiting.nonzero()[:, 0]])
+                ahead = int(self.oracle.remaining(rows).sum()) / self.oracle.budget
+                done = sum(map(len, self.parts)) + len(evaluator.fooled) - ahead
+                self.context.report(done / self.searches, int(evaluator.fooled.sum()))
+
+        evolve(search, search.make_toolbox(customise), report, history)
 
     def _finish(
         self, evaluator: AttackEvaluator, kind: type[Search], images: Tensor, targets: Tensor
@@ -265,7 +301,12 @@ class _Searches:
             ).float(),
         }
         self.parts.append(
-            Rows(status=status, detail=detail, **{n: c.cpu() for n, c in columns.items()})
+            Rows(
+                status=status,
+                detail=detail,
+                trail=evaluator.trail.by_row(len(images)),
+                **{n: c.cpu() for n, c in columns.items()},
+            )
         )
         self.adversarial.append(adversarial.cpu())
         if nearest := evaluator.evidence.nearest():

@@ -23,6 +23,7 @@ from evo_attack.storage.attack_store import sent_so_far
 from evo_attack.storage.folder import RunFolder, file_stem, run_folder
 from evo_attack.tasks.attack import AttackRun
 from evo_attack.tasks.last_search import LastSearchRun
+from evo_attack.tasks.starts import open_starts
 
 Subject = tuple[Model, ImageSource]
 MakeRun = Callable[..., AttackRun]
@@ -38,6 +39,7 @@ class CompareRun:
         settings: AttackSettings,
         engine: EngineSettings,
         progress: OnProgress | None,
+        starts: Any = None,
     ) -> None:
         target = criterion.target if isinstance(criterion, TargetClass) else None
         if isinstance(target, str) and target == "all":
@@ -50,7 +52,7 @@ class CompareRun:
             for _, source in subjects:
                 entry.method.check(source.shape)
         self.subjects, self.suite, self.criterion, self.mask = subjects, suite, criterion, mask
-        self.needs_python = False
+        self.starts, self.needs_python = starts, False
         self.settings, self.engine, self.progress = settings, engine, progress
         self.trials: list[Trial] = []
         # By part: why it was skipped, and what finding that out has cost.
@@ -170,6 +172,7 @@ class CompareRun:
                 settings,
                 self.engine,
                 report,
+                open_starts(self.starts, model),
             )
             run.shares_max_queries = True
             self.needs_python |= run.needs_python
@@ -208,7 +211,7 @@ class CompareRun:
             dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)
         )
         used = next(trial.result.settings for trial in self.trials if trial.result)
-        given = given | {key: used[key] for key in ("criterion", "mask")}
+        given = given | {key: used.get(key) for key in ("criterion", "mask", "starts")}
         lines = [line for case in worst_cases(self.trials) for line in case.by_image()]
         folder.write_rows(lines, "worst-case.csv")
         folder.update(

@@ -1,5 +1,7 @@
 """An attack on only those images that a comparison's other methods have left."""
 
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -36,5 +38,7 @@ class LastSearchRun(AttackRun):
         labels = earlier.labels[survivors] if earlier.reads_classes else None
         self.source = _Survivors(self.source, survivors.nonzero()[:, 0].tolist(), labels)
         self.masks = None if self.masks is None else self.masks[survivors]
+        own = compress(self.starts.own, survivors.tolist())
+        self.starts = replace(self.starts, own=list(own))
         if self.targets.targeted:
             self.targets = Targets(per_image=earlier.targets[survivors])

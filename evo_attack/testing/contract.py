@@ -23,7 +23,7 @@ from evo_attack.errors import ModelError, Unsupported
 from evo_attack.evolve.evaluator import REPEATS
 from evo_attack.methods.base import Method
 from evo_attack.models.loading import load_model
-from evo_attack.results.attack import Result, Status
+from evo_attack.results.attack import Detail, Result, Status
 from evo_attack.testing.toys import Linear, convolutional, random_images, same_results
 
 
@@ -140,7 +140,8 @@ class MethodContract:
         assert result.queries[:4].tolist() == [1] * 4
         assert summary["clean_accuracy"] == 20 / 24
         assert summary["success_rate"] == fooled / 20
-        assert summary["robust_accuracy"] == (20 - fooled if self.is_guided else 0) / 24
+        held = 20 - fooled - result.detail.count(Detail.CLOSING_IN)
+        assert summary["robust_accuracy"] == (held if self.is_guided else 0) / 24
         assert summary["robust"] + summary["inconclusive"] == 20 - fooled
         assert summary["budget"] == self.budget
 

@@ -23,6 +23,7 @@ class SparseGradient(FewPixels):
     """Each generation's first child also gives its gradient."""
 
     per_search = (*FewPixels.per_search, "originals", "momentum", "energy")
+    falls_back_on_labels = False
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)

@@ -79,14 +79,6 @@ def test_answers_that_show_one_class_get_the_label_search(hide):
     assert result.success[reach(network, 1) < 3].all()
 
 
-@pytest.mark.parametrize(("method", "target"), [(ea.L2(), None), (ea.Linf(), "random")])
-def test_what_labels_cannot_support_says_so_at_once(method, target):
-    model = Linear()
-    with pytest.raises(ea.InputError, match="only labels"):
-        ea.attack(model, MIDDLE, None, method, target=target, access="label")
-    assert model.received <= len(MIDDLE)
-
-
 def test_shrinking_reaches_the_fewest_pixels_of_a_linear_model():
     model, images = Linear(), random_images(40)
     possible = torch.stack([best_pixel_margins(model, images, k).amax(1) > 0 for k in range(1, 9)])

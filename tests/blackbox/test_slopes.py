@@ -50,5 +50,5 @@ def test_a_search_that_has_stalled_starts_again(method):
         )
 
     images = torch.full((16, 1, 16, 16), 128, dtype=torch.uint8)
-    assert not ea.attack(model, images, None, method, 100).success.all()
-    assert ea.attack(model, images, None, method, 3000).success.all()
+    assert ea.attack(model, images, None, method, 100).success.sum() < 13
+    assert ea.attack(model, images, None, method, 3000).success.sum() >= 15

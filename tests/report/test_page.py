@@ -68,7 +68,9 @@ def test_a_comparisons_numbers_are_those_of_its_table(browser, tmp_path):
     shown = table(opened(browser, tmp_path), "Each method")
     for cells, row in zip(shown, RunFolder(tmp_path).rows(), strict=True):
         assert cells[:3] == [row["threat"], row["method"], row["sees"]]
-        assert cells[3].startswith("skipped" if row["skipped"] else f"{row['fooled']} of 12 ")
+        assert cells[3].startswith(
+            "skipped" if row["skipped"] else f"{row['fooled']} of {row['attacked']} "
+        )
 
 
 def test_fooling_and_training_pages(browser, tmp_path):
@@ -80,7 +82,7 @@ def test_fooling_and_training_pages(browser, tmp_path):
     trained = ea.train(
         convolutional(), random_images(40), torch.arange(40) % 4, method, out=tmp_path / "b"
     )
-    assert len(table(opened(browser, trained.folder), "Accuracy by epoch")) == 2
+    assert len(table(opened(browser, trained.folder), "Accuracy by epoch")) == 3
 
 
 @pytest.mark.parametrize(

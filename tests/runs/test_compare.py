@@ -19,7 +19,7 @@ def test_each_threat_runs_with_gradients_scores_labels_and_at_random():
         ("SparsePGD", "gradients"), ("Pixel", "scores"), ("Pixel (DE)", "scores"),
         ("Pixel", "labels"), ("Random search", "labels"), ("Pixel, last search", "scores"),
     ]  # fmt: skip
-    assert [t["threat"] for t in summary["trials"] if t["skipped"]] == ["L2 0.25", "L2 0.5"]
+    assert not any(trial["skipped"] for trial in summary["trials"])
     assert len(summary["worst_case"]) == 6 and summary["findings"] == []
     assert sum(t["queries"] for t in summary["trials"]) == model.received
 

@@ -152,6 +152,8 @@ def test_the_command(command):
         1,
         "--judging-steps",
         2,
+        "--final-images",
+        2,
         "--out",
         "robust",
     )
