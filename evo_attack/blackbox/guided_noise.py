@@ -19,7 +19,7 @@ MOST_OFFSPRING = 16
 FADE, FADE_HALF_LIFE = 0.005, 200
 """Per query: slopes go stale as the search moves, which it does less and less."""
 FIRST_CHECK = 128
-MOST_SHRINKING, RECOVERY = 0.25, 0.1
+MOST_SHRINKING, RECOVERY, FIRST_GROWTH = 0.25, 0.1, 0.3
 FIRST_LEVELS = 8
 """Where shrinking begins, however large the bound: it is quicker to grow than to come down."""
 LEAST_PROGRESS = 0.015
@@ -90,7 +90,8 @@ class GuidedNoise(AttackSearch):
         leap = self.bound * share.where(self.clean < 0, 1)
         leap = leap.ceil_() if evaluator.threat.whole else leap
         # After a leap that brought no success, it creeps back.
-        back = self.bound * (ceiling / self.bound).pow_(RECOVERY) + 0.002 * ceiling
+        rate = torch.where(evaluator.fooled[evaluator.active], RECOVERY, FIRST_GROWTH)
+        back = self.bound * (ceiling / self.bound).pow_(rate) + 0.002 * ceiling
         back = back.ceil_() if evaluator.threat.whole else back
         self.bound, self.ceiling = leap.where(tightened, back).minimum(ceiling), ceiling
         self.to_beat = self.to_beat.masked_fill(tightened, -torch.inf)

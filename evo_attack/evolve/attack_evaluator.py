@@ -19,7 +19,7 @@ from evo_attack.evolve.evaluator import (
     require_images,
 )
 from evo_attack.evolve.evidence import Evidence
-from evo_attack.evolve.trail import Trail
+from evo_attack.evolve.shrinking import Shrinking
 from evo_attack.oracle.answers import Answers, unit_of
 from evo_attack.oracle.counting import Oracle
 from evo_attack.threats import Threat
@@ -33,8 +33,6 @@ Measure = Callable[[Goal, Tensor], Tensor]
 FindStarts = Callable[[Tensor, Goal, bool], Tensor]
 """Maps some rows, their goal, and whether starts are needed, to an image for each."""
 FIRST_BLINDNESS_CHECK = 8
-CONFIRMED_AGAIN = 0.5
-"""While a steady model's successes shrink, one is confirmed each time the distance has halved."""
 
 
 class AttackEvaluator(Evaluator):
@@ -50,7 +48,6 @@ class AttackEvaluator(Evaluator):
         projects: Whether candidates are brought within a bound that has been tightened. A search
             that follows `bound` by itself turns this off.
         fooled: Per row, whether `adversarial` holds a confirmed success.
-        least: Per row, with `shrink`, the distance of that success; infinite without one.
         margins: Per row, with `shrink`, those of its latest candidate and of its original.
         outputs: Per row, the model's numbers for that success, or else for the original.
         first_success: Per row, the queries up to its first success, confirmation included.
@@ -60,7 +57,6 @@ class AttackEvaluator(Evaluator):
         undefined: Per row, whether the criterion has no margin for the original.
         measure: What `evaluate` returns as fitness. A search may choose another.
         set_aside: Per row, whether coarse answers left its search by scores blind.
-        trail: With `shrink`, how the least distances fell.
         stale: Whether something learned about the model voids these searches.
     """
 
@@ -101,21 +97,16 @@ class AttackEvaluator(Evaluator):
         self.undefined = margin == -torch.inf
         self.evidence = Evidence(goals.signal(self.clean, margin), resolution)
         self.first_success = torch.full_like(margin, NONE, dtype=torch.int64)
-        self._bounds = torch.full_like(margin, threat.bound, dtype=torch.float64)
-        self.least = torch.full_like(self._bounds, torch.inf)
+        self.shrinking = Shrinking(threat, margin)
         # The unconfirmed candidate, with its strength and the model's numbers for it.
         self._candidate, self._candidate_outputs = images.clone(), clean_outputs.clone()
         self._strength = torch.full_like(margin, -torch.inf)
-        self._unconfirmed, self._tightened, self._offspring = False, False, 0
-        self._watches_bound = False
-        self._best = torch.full_like(margin, -torch.inf, dtype=torch.float32)
-        self._lift = torch.zeros_like(self._best)
+        self._unconfirmed, self._watches_bound, self._offspring = False, False, 0
         self.active = self.rendering = active[self._can_go_on()[active]]
         oracle.note_grades(self.clean)
         self.labels_only, self._find_starts = not oracle.graded, find_starts
         self._blind_below, self._next_blindness_check = 0.0, FIRST_BLINDNESS_CHECK
         self.set_aside = torch.zeros_like(self.fooled)
-        self.trail = Trail()
 
     @property
     def originals(self) -> Tensor:
@@ -129,7 +120,7 @@ class AttackEvaluator(Evaluator):
     @property
     def bound(self) -> Tensor:
         """(searches,) the threat's, or with `shrink` what the successes so far have left of it."""
-        return self._bounds[self.active]
+        return self.shrinking.bounds[self.active]
 
     @property
     def mask(self) -> Tensor | None:
@@ -139,7 +130,7 @@ class AttackEvaluator(Evaluator):
     @property
     def least_found(self) -> Tensor:
         """(searches,) with `shrink`, the least distance that has fooled, confirmed or not yet."""
-        return self.least.minimum(-self._strength)[self.active]
+        return self.shrinking.confirmed.minimum(-self._strength)[self.active]
 
     @property
     def rendering_places(self) -> Tensor:
@@ -189,7 +180,8 @@ class AttackEvaluator(Evaluator):
         """Make those the active ones, to be searched by labels alone. False if there are none."""
         if not self._blind_below:
             return False
-        self.active = (self.set_aside & self._can_go_on()).nonzero()[:, 0]
+        self.set_aside &= self._can_go_on()
+        self.active = self.set_aside.nonzero()[:, 0]
         self.labels_only, self._blind_below, self.measure = True, 0, Goal.fitness
         return self.running
 
@@ -240,8 +232,8 @@ class AttackEvaluator(Evaluator):
         require_images(rendered, len(rows), self.oracle.shape)
         if self.masks is not None:
             rendered = rendered.where(self.masks[rows], self.images[rows])
-        if self._tightened:
-            rendered = self.threat.project(self.images[rows], rendered, self._bounds[rows])
+        if self.shrinking.tightened and self.projects:
+            rendered = self.threat.project(self.images[rows], rendered, self.shrinking.bounds[rows])
         return rendered
 
     def masked(self, change: Tensor) -> Tensor:
@@ -259,15 +251,14 @@ class AttackEvaluator(Evaluator):
         nearness = margin if self.labels_only else margin.masked_fill(fools, -torch.inf)
         self.evidence.add_misses(nearness, candidates, answers.outputs)
         if self._watches_bound:
-            pair, bounds = (self.images[rows], candidates), self._bounds[rows]
+            pair, bounds = (self.images[rows], candidates), self.shrinking.bounds[rows]
             within = self.threat.contains(*pair, bounds, self.masks_of(rows))
             self.evidence.tried_within.index_add_(0, rows, within)
         if len(fooling := (fools & answers.valid).nonzero()[:, 0]):
             self._keep_best(candidates, rows, answers, margin, fooling)
         fitness = self.measure(goal, answers.scores).float().masked_fill(~answers.valid, -torch.inf)
         if self.shrink and self.projects:
-            fitness += self._lift[rows]
-            self._best.scatter_reduce_(0, rows, fitness, "amax")
+            return self.shrinking.lifted(rows, fitness)
         return fitness
 
     def note_answers(self, rows: Tensor, answers: Answers, goal: Goal, margin: Tensor) -> None:
@@ -286,7 +277,7 @@ class AttackEvaluator(Evaluator):
         within = self.threat.contains(*pair, self.threat.bound, self.masks_of(owners))
         if self.shrink:
             distance = self.threat.distance(*pair).double()
-            strength, within = -distance, within & (distance < self.least[owners])
+            strength, within = -distance, within & (distance < self.shrinking.confirmed[owners])
         elif self.goals.by_top_class:
             strength = answers.log_probabilities[fooling].amax(1)
         else:
@@ -321,14 +312,14 @@ class AttackEvaluator(Evaluator):
         if self._unconfirmed:
             self.note_first_successes()
             if self.shrink and not self.oracle.varies:
-                self._tighten(self.least.minimum(-self._strength), confirming=1)
+                self._tighten(self.shrinking.confirmed.minimum(-self._strength), confirming=1)
             self._confirm_successes(rows[self._due()[rows]])
             self._unconfirmed = bool(self._strength.amax() > -torch.inf)
         midway = max(self._offspring, self.evidence.generation) >= max(16, self.oracle.budget // 4)
         if midway and not (self._repeated or self.oracle.varies):
             # While there is still budget to start again, should the model prove to be random.
             self._repeat_a_miss()
-        won = self._bounds <= 0 if self.shrink else self.fooled
+        won = self.shrinking.bounds <= 0 if self.shrink else self.fooled
         ended = won | self.exhausted
         if self._blind_below and self._offspring >= self._next_blindness_check:
             self.set_aside[rows] = (self._blind() & ~ended & (self._strength == -torch.inf))[rows]
@@ -357,9 +348,8 @@ class AttackEvaluator(Evaluator):
     def _due(self) -> Tensor:
         """Per row, whether its candidate is to be confirmed now."""
         due = self._strength > -torch.inf
-        if self.shrink:  # a gain that is too small to pay for its confirmation waits for the end
-            limit = self._bounds if self.oracle.varies else CONFIRMED_AGAIN * self.least
-            enough = (-self._strength <= limit.to(self._strength.dtype)) | (self._bounds <= 0)
+        if self.shrink:
+            enough = self.shrinking.worth_confirming(-self._strength, self.oracle.varies)
         elif self.goals.confidence is not None:
             enough = self._strength.exp() >= self.goals.confidence
         else:
@@ -416,21 +406,16 @@ class AttackEvaluator(Evaluator):
         self.fooled[rows] = True
         self.outputs[rows], self.adversarial[rows] = outputs[held], candidates
         if self.shrink:
-            self.least[rows] = self.threat.distance(self.images[rows], candidates).double()
+            self.shrinking.confirmed[rows] = self.threat.distance(
+                self.images[rows], candidates
+            ).double()
             if self.oracle.varies:
-                self._tighten(self.least, confirming=0)
+                self._tighten(self.shrinking.confirmed, confirming=0)
 
     def _tighten(self, distances: Tensor, confirming: int) -> None:
-        """To each row's least distance so far. `confirming` is what proving it would yet cost."""
-        bounds = self._bounds.minimum(self.threat.tightened(distances))
-        if self.projects:
-            # A parent's fitness was measured under the old bound, and no child could match it. So
-            # from here on the original counts as much as the best so far.
-            clean = self.measure(self.goals, self.clean.scores).float()
-            self._lift = (self._best - clean).where(bounds < self._bounds, self._lift)
-            self._tightened = True
-        self._bounds = bounds
-        self.trail.add(self.oracle.spent + confirming, distances)
+        """`confirming` is what proving each row's least distance would yet cost."""
+        clean = self.measure(self.goals, self.clean.scores).float() if self.projects else None
+        self.shrinking.tighten(distances, self.oracle.spent + confirming, clean)
 
     def check_that_answers_repeat(self) -> None:
         """At the end: neither a success nor a failure means much if the model is random."""

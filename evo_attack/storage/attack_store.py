@@ -15,7 +15,7 @@ from evo_attack.data.classes import Classes
 from evo_attack.data.pictures import read_png
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, ModelError
-from evo_attack.evolve.trail import no_trail
+from evo_attack.evolve.shrinking import no_trail
 from evo_attack.methods.base import Method
 from evo_attack.oracle.statistics import QueryStats
 from evo_attack.results import verdicts

@@ -20,7 +20,7 @@ from cppn.population import UNUSED
 from evo_attack.data.classes import NONE, Classes
 from evo_attack.data.pictures import read_png
 from evo_attack.errors import InputError, described
-from evo_attack.evolve.trail import no_trail
+from evo_attack.evolve.shrinking import no_trail
 from evo_attack.methods.stored import restored
 from evo_attack.methods.suites import Entry
 from evo_attack.models.exporting import MODEL_FILE

@@ -304,7 +304,7 @@ class _Searches:
             Rows(
                 status=status,
                 detail=detail,
-                trail=evaluator.trail.by_row(len(images)),
+                trail=evaluator.shrinking.trail(),
                 **{n: c.cpu() for n, c in columns.items()},
             )
         )

@@ -176,3 +176,11 @@ def test_the_command(command, tmp_path):
     page = ea.write_report("run").read_text()
     for words in ("Distance against queries", "Robust accuracy against the bound", "--starts="):
         assert words in page
+
+
+@pytest.mark.parametrize("budget", range(32, 37))
+def test_a_blind_search_that_is_handed_over_too_late_calls_nothing_robust(budget):
+    network = Linear(classes=2)
+    model = lambda x: network(x).softmax(1).round(decimals=2)  # noqa: E731
+    result = ea.attack(model, IMAGES, None, ea.L2(0.1), budget)
+    assert result.summary()["robust"] == 0 < result.summary()["inconclusive"]
