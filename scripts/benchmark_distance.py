@@ -37,7 +37,7 @@ def gradients(subjects: Annotated[Subjects, Parameter(name="*")], *, steps: int 
     contests = (
         (
             ea.APGD(0.6, shrink=True),
-            foolbox.attacks.LInfFMNAttack(steps, max_stepsize=10),
+            foolbox.attacks.LInfFMNAttack(steps=steps, max_stepsize=10),
             math.inf,
         ),
         (ea.APGD(10, "l2", shrink=True), foolbox.attacks.DDNAttack(steps=steps), 2),

@@ -28,7 +28,7 @@ from evo_attack.threats import Amount
 if TYPE_CHECKING:
     from evo_attack.results.comparison import Comparison
 
-_HEADINGS = ("Threat", "Gradients", "Queries", "Labels", "Last", "Inconclusive", "Robust")
+_HEADINGS = ("Threat", "Gradients", "Queries", "Labels", "Last search", "Robust to all")
 
 
 def _split_at_commas(hint: Any, tokens: Sequence[Token]) -> Any:
@@ -116,14 +116,11 @@ def print_comparison(comparison: "Comparison") -> None:
     for model in dict.fromkeys(case["model"] for case in summary["worst_case"]):
         cases = [case for case in summary["worst_case"] if case["model"] == model]
         rows = [
-            (
-                case["threat"],
-                *fooled_by_each(case),
-                case["inconclusive"],
-                share(case["robust"], case["judged"]),
-            )
+            [case["threat"], *fooled_by_each(case), share(case["robust"], case["judged"])]
             for case in cases
         ]
+        for row, case in zip(rows, cases, strict=True):
+            row[-1] += f", and {case['inconclusive']:,} inconclusive" * bool(case["inconclusive"])
         covered = f" from {classes_covered(cases[0])}" if summary["reads_classes"] else ""
         title = f"{model}: fooled, of {cases[0]['attacked']:,} images{covered}, {within(summary)}"
         if summary["last_budget"]:

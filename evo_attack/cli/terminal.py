@@ -39,8 +39,7 @@ def print_table(title: str, rows: Iterable[Sequence[object]], headings: Sequence
     table = Table(show_header=bool(headings))
     rows = list(rows)
     for heading in headings or [""] * len(rows[0]):
-        longest_word = max(map(len, str(heading).split()), default=0)
-        table.add_column(plain(heading), overflow="fold", min_width=min(longest_word, 12))
+        table.add_column(plain(heading), overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
     output.print(plain(title), style="bold", soft_wrap=True)

@@ -78,17 +78,18 @@ def attack_chapter(folder: RunFolder) -> Chapter:
         ),
     ]
     if record["method"].get("shrink") and summary["fooled"]:
-        sections.insert(0, least_distances(fooled, summary, record["method"]))
+        measure = MEASURES.get(threat := restored(record["method"]).threat.name, threat)
+        verdict.insert(2, f"{measure}, at its least: {median_distance(summary)}.")
+        sections.insert(0, least_distances(fooled, summary, measure))
     title = f"Attack: {summary['threat']}"
     return Chapter(title, verdict, summary["notes"], sections, [attack_command(record)])
 
 
-def least_distances(fooled: list[Row], summary: dict[str, Any], method: dict[str, Any]) -> Section:
+def least_distances(fooled: list[Row], summary: dict[str, Any], measure: str) -> Section:
     """With several targets, an image's distance is that to the nearest."""
-    threat, least = restored(method).threat.name, dict[str, float]()
+    least: dict[str, float] = {}
     for row in fooled:
         least[row["index"]] = min(float(row["distance"]), least.get(row["index"], math.inf))
-    measure = MEASURES.get(threat, threat)
     plot = plots.accuracy_against_bound(
         list(least.values()), summary["robust"], summary["judged"], measure
     )
@@ -97,7 +98,6 @@ def least_distances(fooled: list[Row], summary: dict[str, Any], method: dict[str
     if summary["median_distance"] is not None:
         plot = plots.distance_against_queries(summary["distance_by_queries"], measure)
         charts.append(Picture.of_plot(plot, "Distance against queries"))
-        text += f" {measure}: {median_distance(summary)}."
     return Section("The least change", text, plots=charts)
 
 

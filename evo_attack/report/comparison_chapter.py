@@ -28,7 +28,7 @@ from evo_attack.storage.folder import RunFolder
 MOST_PLOTS = 24
 _WORST_COLUMNS = (
     "Threat", "Robust", "Inconclusive", "Fooled", "95% interval", "Gradients", "Queries", "Labels",
-    "Last search",
+    "Last",
 )  # fmt: skip
 _TRIAL_COLUMNS = (
     "Threat", "Method", "Sees", "Fooled", "95% interval", "Median queries", "Inconclusive",
