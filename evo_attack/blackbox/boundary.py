@@ -59,18 +59,12 @@ class BoundarySearch(AttackSearch):
     """
 
     per_search = (
-        "originals",
-        "opening",
-        "strokes",
-        "choices",
-        "slopes",
-        "change",
-        "turn",
-        "stride",
-        "waves",
+        *("originals", "opening", "strokes", "choices", "slopes"),
+        *("change", "turn", "stride", "waves"),
     )
     learns_from_labels = True
     opening_side: ClassVar[float]
+    """Of the first strokes, as a share of the image's."""
     norm: ClassVar[Norm]
     levels_per_unit: ClassVar[int]
     settings: ClassVar[Sequence[Sequence[float]]]
@@ -129,9 +123,8 @@ class BoundarySearch(AttackSearch):
         direction, difference = self.turned(waves, weight * self.turn, uphill)
         self.signal = self.turn * difference
         stride = (nearer * self.signal).clamp_(min=LEAST_STRIDE)
-        self.pressing = (self.stride > 0) & (torch.arange(offspring, device=side.device) == 0)[
-            :, None
-        ]
+        is_first = torch.arange(offspring, device=side.device)[:, None] == 0
+        self.pressing = (self.stride > 0) & is_first
         if self.presses_on:
             direction = opening.direction.where(self.pressing, direction)
             stride = self.stride.where(self.pressing, stride)

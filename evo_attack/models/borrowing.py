@@ -61,7 +61,7 @@ class ModuleGuard:
         """Let other threads have the modules, as they now are."""
         with _RETURNS:
             for module in self._claimed:
-                del _BORROWERS[module]
+                _BORROWERS.pop(module, None)  # at exit the collector may have been first
             self._claimed = []
             _RETURNS.notify_all()
 

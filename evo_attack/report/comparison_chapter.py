@@ -18,7 +18,6 @@ from evo_attack.results import plots
 from evo_attack.results.formatting import (
     conditions,
     fooled_by_each,
-    last_search,
     query_rows,
     share,
     within,
@@ -137,9 +136,15 @@ def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
             yield (
                 f"Under {case['threat']}, of {case['attacked']:,} images an attacker fools "
                 f"{', '.join(counts)}."
-                + last_search(case, summary)
+                + (
+                    f" The last search fools {more:,} more."
+                    if (more := case["fooled_last"])
+                    else ""
+                )
                 + (f" {case['inconclusive']:,} are inconclusive." if case["inconclusive"] else "")
             )
+    if last_budget := summary["last_budget"]:
+        yield f"The survivors of all methods got a last search of {last_budget:,} queries each."
     baseline = {case["threat"]: case for case in cases if case["model"] == models[0]}
     for model in models[1:]:
         changes = [

@@ -32,13 +32,6 @@ def fooled_by_each(case: Mapping[str, Any]) -> list[str]:
     return ["not run" if case[key] is None else f"{case[key]:,}" for key in keys]
 
 
-def last_search(case: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
-    if case["fooled_last"] is None:
-        return ""
-    budget, more = summary["last_budget"], case["fooled_last"]
-    return f" A last search of the survivors, of {budget:,} queries each, fools {more:,} more."
-
-
 def median_distance(summary: Mapping[str, Any]) -> str:
     if (median := summary["median_distance"]) is None:
         return "the median is beyond the bound"
