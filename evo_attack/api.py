@@ -413,7 +413,8 @@ def train(
         ModelError: If the model fails, or the loss becomes NaN.
 
     Example:
-        >>> ea.train("demo:mnist", "demo:mnist", method=ea.Training("fast", epochs=1)).best_epoch
+        >>> method = ea.Training("fast", epochs=1, final_images=2)
+        >>> ea.train("demo:mnist", "demo:mnist", method=method).best_epoch
         1
     """
     if isinstance(labels, Training) and method is None:

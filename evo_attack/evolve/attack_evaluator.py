@@ -107,6 +107,7 @@ class AttackEvaluator(Evaluator):
         self.labels_only, self._find_starts = not oracle.graded, find_starts
         self._blind_below, self._next_blindness_check = 0.0, FIRST_BLINDNESS_CHECK
         self.set_aside = torch.zeros_like(self.fooled)
+        self._flipped: tuple[Tensor, Tensor] | None = None
 
     @property
     def originals(self) -> Tensor:
@@ -247,15 +248,15 @@ class AttackEvaluator(Evaluator):
         if self.shrink:
             self.margins[0].index_copy_(0, rows, margin)
         self.note_answers(rows, answers, goal, margin)
-        # Among bare labels, only an answer that flipped is known to lie near the boundary.
-        nearness = margin if self.labels_only else margin.masked_fill(fools, -torch.inf)
-        self.evidence.add_misses(nearness, candidates, answers.outputs)
+        self.evidence.add_misses(margin.masked_fill(fools, -torch.inf), candidates, answers.outputs)
         if self._watches_bound:
             pair, bounds = (self.images[rows], candidates), self.shrinking.bounds[rows]
             within = self.threat.contains(*pair, bounds, self.masks_of(rows))
             self.evidence.tried_within.index_add_(0, rows, within)
         if len(fooling := (fools & answers.valid).nonzero()[:, 0]):
             self._keep_best(candidates, rows, answers, margin, fooling)
+            if self.labels_only:
+                self._flipped = candidates[fooling[:1]], answers.outputs[fooling[:1]]
         fitness = self.measure(goal, answers.scores).float().masked_fill(~answers.valid, -torch.inf)
         if self.shrink and self.projects:
             return self.shrinking.lifted(rows, fitness)
@@ -441,7 +442,8 @@ class AttackEvaluator(Evaluator):
         oracle, pending = self.oracle, self._strength > -torch.inf
         if oracle.varies or oracle.left_in_run <= self.reserve * len(self.active):
             return
-        if nearest := self.evidence.nearest():
+        # Among bare labels, an answer that flipped is the likeliest to have been luck.
+        if nearest := self._flipped or self.evidence.nearest():
             spare = (self.evidence.candidates > 0) & (oracle.spent + pending < oracle.budget)
             if len(payer := spare.nonzero()[:1, 0]):
                 self._repeat(nearest[0][:1], payer, nearest[1][:1])

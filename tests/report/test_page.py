@@ -78,7 +78,7 @@ def test_fooling_and_training_pages(browser, tmp_path):
         ea.load_model(Linear(), class_names=HOSTILE), SHAPE, budget=99, out=tmp_path / "a"
     )
     assert opened(browser, fooled.folder).locator(".card strong").all_text_contents() == HOSTILE
-    method = ea.Training(epochs=2, steps=1, judging_steps=1)
+    method = ea.Training(epochs=2, steps=1, judging_steps=1, final_images=1)
     trained = ea.train(
         convolutional(), random_images(40), torch.arange(40) % 4, method, out=tmp_path / "b"
     )
