@@ -16,7 +16,7 @@ from evo_attack.data.image_format import ImageFormat
 from evo_attack.data.loading import PREDICTED, open_images
 from evo_attack.data.sampling import Selection
 from evo_attack.data.source import ImageSource
-from evo_attack.errors import InputError, require_integer
+from evo_attack.errors import InputError, listed, require_integer
 from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors import shared_workers
 from evo_attack.executors.progress import OnProgress
@@ -27,6 +27,7 @@ from evo_attack.methods.suites import Entry, Suite, Threats
 from evo_attack.methods.with_gradients import UniversalPatch
 from evo_attack.models.loading import load_model
 from evo_attack.models.model import Model
+from evo_attack.models.surrogates import load_surrogates
 from evo_attack.randomness import private_global_generators
 from evo_attack.report.sheets import write_contact_sheet
 from evo_attack.results.attack import Result
@@ -104,6 +105,8 @@ def attack(
     criterion: Criterion | str | None = None,
     mask: Any = None,
     starts: Any = None,
+    surrogate: Any = None,
+    surrogate_passes: int | None = None,
     confidence: float | None = None,
     access: Access = "scores",
     max_queries: int | None = None,
@@ -137,6 +140,10 @@ def attack(
             there, or a box (left, top, right, bottom).
         starts: Images that already fool the model, for searches by labels to begin from: one
             per image, or any to choose from. With a target, by default the run's other images.
+        surrogate: A model with gradients that the attacker has, a list of them, or "auto" for a
+            public one. It proposes changes, and its passes are not queries.
+        surrogate_passes: The passes through a surrogate that a query is worth. More save queries
+            and cost time. By default 2, or 8 for a model behind a URL.
         confidence: Go on after the first flip, until the wrong class has this probability.
             An image that flips but falls short is still a success, with its best confidence.
         access: What the search may see: "scores", "label", or such as "top5".
@@ -170,8 +177,11 @@ def attack(
     method = Pixel() if method is None else method
     if not isinstance(method, Method):
         raise InputError(f"method must be a method such as Pixel(pixels=1), not {method!r}.")
+    _wants_surrogate(surrogate, surrogate_passes, [method])
     criterion, labels = _criterion(criterion, target, labels)
-    settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
+    settings = AttackSettings(
+        budget, seed, confidence, access, max_queries, unit_size, surrogate_passes
+    )
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "attack") as folder:
         model = load_model(model)
@@ -188,6 +198,7 @@ def attack(
             engine,
             progress,
             open_starts(starts, model),
+            load_surrogates(surrogate, source.shape),
         )
         if model.remote:
             run.announce()
@@ -482,6 +493,8 @@ def compare(
     criterion: Criterion | str | None = None,
     mask: Any = None,
     starts: Any = None,
+    surrogate: Any = None,
+    surrogate_passes: int | None = None,
     confidence: float | None = None,
     access: Access = "scores",
     max_queries: int | None = None,
@@ -515,6 +528,10 @@ def compare(
             there, or a box (left, top, right, bottom).
         starts: Images that already fool the model, for searches by labels to begin from: one
             per image, or any to choose from. With a target, by default the run's other images.
+        surrogate: A model with gradients that the attacker has, a list of them, or "auto" for a
+            public one. It proposes changes, and its passes are not queries.
+        surrogate_passes: The passes through a surrogate that a query is worth. More save queries
+            and cost time. By default 2, or 8 for a model behind a URL.
         confidence: Go on after the first flip, until the wrong class has this probability.
             An image that flips but falls short is still a success, with its best confidence.
         access: What the search may see: "scores", "label", or such as "top5".
@@ -543,13 +560,17 @@ def compare(
         ['gradients', 'scores']
     """
     methods = Threats() if methods is None else methods
-    settings = AttackSettings(budget, seed, confidence, access, max_queries, unit_size)
+    settings = AttackSettings(
+        budget, seed, confidence, access, max_queries, unit_size, surrogate_passes
+    )
     if isinstance(methods, Threats):
         suite, given = methods.suite(budget), asdict(methods)
     elif isinstance(methods, Sequence) and methods and all(isinstance(m, Method) for m in methods):
         suite, given = Suite([Entry(method) for method in methods]), {}
     else:
         raise InputError(f"methods must be Threats(...) or a list of methods, not {methods!r}.")
+    if _wants_surrogate(surrogate, surrogate_passes, [entry.method for entry in suite.entries]):
+        suite = suite.with_surrogate()
     criterion, labels = _criterion(criterion, target, labels)
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     with run_folder(out, "comparison") as folder, shared_workers(engine) as engine:
@@ -563,7 +584,9 @@ def compare(
         _require_truth_for_each(criterion, subjects[0][1])
         target = criterion.target if isinstance(criterion, TargetClass) else None
         given["target"] = target if isinstance(target, str | int) else None
-        run = CompareRun(subjects, suite, criterion, mask, settings, engine, progress, starts)
+        run = CompareRun(
+            subjects, suite, criterion, mask, settings, engine, progress, starts, surrogate
+        )
         comparison = run.run(folder, given)
     return _presented(comparison)
 
@@ -625,6 +648,20 @@ def _criterion(
     if labels is not None and not (isinstance(labels, str) and labels == PREDICTED):
         chosen = replace(chosen, truth=labels)
     return chosen, PREDICTED
+
+
+def _wants_surrogate(surrogate: Any, passes: int | None, methods: Sequence[Method]) -> bool:
+    """It raises, before anything is downloaded, if a surrogate or its dial would go unused."""
+    if surrogate is None or (isinstance(surrogate, list | tuple) and not surrogate):
+        if passes is not None:
+            raise InputError("surrogate_passes needs a surrogate (surrogate= or --surrogate).")
+        return False
+    if not any(method.takes_surrogate for method in methods):
+        raise InputError(
+            "A surrogate serves the guided searches of Pixel, Linf, L2 and Patch. It would go "
+            f"unused with {listed(methods)}."
+        )
+    return True
 
 
 def _require_truth_for_each(criterion: Criterion, source: ImageSource) -> None:

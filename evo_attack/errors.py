@@ -31,6 +31,10 @@ class NoGradients(Unsupported):
     """A backward pass failed. The message is the reason alone."""
 
 
+class NoHead(InputError):
+    """A published network has no trained classifier on top. It can still be a surrogate."""
+
+
 class ModelError(EvoAttackError, RuntimeError):
     """The model failed while it was being asked."""
 

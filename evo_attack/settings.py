@@ -197,6 +197,8 @@ class AttackSettings:
         max_queries: The most images that the whole run may send to the model.
         unit_size: How many images are read and attacked together. By default it follows from
             the image size and the device.
+        surrogate_passes: The passes through a surrogate that a query is worth. More save queries
+            and cost time. By default 2, or 8 for a model behind a URL.
     """
 
     budget: int = 1000
@@ -205,13 +207,14 @@ class AttackSettings:
     access: Access = "scores"
     max_queries: int | None = None
     unit_size: int | None = None
+    surrogate_passes: int | None = None
 
     def __post_init__(self) -> None:
         require_integer("budget", self.budget)
         require_integer("seed", self.seed, least=0)
         require_confidence(self.confidence)
         classes_shown(self.access)
-        for name in ("max_queries", "unit_size"):
+        for name in ("max_queries", "unit_size", "surrogate_passes"):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name))
         if self.confidence is not None and self.access == "label":

@@ -7,7 +7,7 @@ a failure too, also tells on which side of the boundary it lay, and so teaches i
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -21,7 +21,8 @@ from evo_attack.evolve.operators import integers, normal, offspring_count, pick,
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.choices import Choices
-from evo_attack.proposals.grid import blocked, onto_sphere, shifted
+from evo_attack.proposals.grid import blocked, onto_sphere, saturated, shifted, unit
+from evo_attack.proposals.guide import Guide
 from evo_attack.proposals.slopes import Slopes
 from evo_attack.proposals.strokes import DOWN, SIZE, TEXTURE, Strokes
 
@@ -58,7 +59,7 @@ class BoundarySearch(AttackSearch):
         stride: The logarithm of what the next child is to shrink by without turning, or 0.
     """
 
-    per_search = (
+    per_search: tuple[str, ...] = (
         *("originals", "opening", "strokes", "choices", "slopes"),
         *("change", "turn", "stride", "waves"),
     )
@@ -66,6 +67,8 @@ class BoundarySearch(AttackSearch):
     opening_side: ClassVar[float]
     """Of the first strokes, as a share of the image's."""
     norm: ClassVar[Norm]
+    along: ClassVar[Callable[[Tensor], Tensor]]
+    """The directions of size 1 that follow (N, ...) slopes."""
     levels_per_unit: ClassVar[int]
     settings: ClassVar[Sequence[Sequence[float]]]
     """The stroke's side; its weight and the slopes'; and how much nearer the child is tried."""
@@ -77,7 +80,7 @@ class BoundarySearch(AttackSearch):
         evaluator.measure, evaluator.projects = Goal.margin, False
         self.originals, bound = evaluator.originals, self.levels_per_unit * evaluator.threat.bound
         self.bound, self.least = bound, 1 if evaluator.shrink else bound
-        starts = evaluator.starts(needed=not evaluator.oracle.graded)
+        starts = evaluator.starts(needed=not (evaluator.oracle.graded or evaluator.surrogates))
         self.opening = Opening(
             evaluator, starts, type(self).norm, None if evaluator.shrink else bound
         )
@@ -88,6 +91,8 @@ class BoundarySearch(AttackSearch):
         self.stride = torch.zeros_like(self.opening.radius)
         self.waves = self.stride.new_full((self.searches, 1, 4), -1)
         self.turn, self.queries, self.some_open = self.stride + FIRST_TURN, 0, True
+        self.guide = Guide(evaluator) if evaluator.surrogates else None
+        self.per_search += ("guide",) if self.guide else ()
 
     def operators(self) -> Operators:
         return {"mutate": partial(self.strokes.draw, area=1)}
@@ -100,7 +105,10 @@ class BoundarySearch(AttackSearch):
 
     @abstractmethod
     def turned(self, waves: Tensor, weight: Tensor, uphill: Tensor) -> tuple[Tensor, Tensor]:
-        """The children's directions, and by what share of the parent each differs from it."""
+        """The children's directions, and by what share of the parent each differs from it.
+
+        It may take the negative of a wave, unless that is a surrogate's and goes `forwards`.
+        """
 
     @abstractmethod
     def on_the_grid(self, images: Tensor, directions: Tensor, radii: Tensor) -> Tensor:
@@ -120,7 +128,7 @@ class BoundarySearch(AttackSearch):
         side = side.masked_fill(self.open, self.opening_side)
         strokes[:, :, SIZE].mul_(side).round_().clamp_(min=1)
         waves = waves_of(self.strokes, strokes)
-        direction, difference = self.turned(waves, weight * self.turn, uphill)
+        direction, difference = self.turned(self._with_guided(waves), weight * self.turn, uphill)
         self.signal = self.turn * difference
         stride = (nearer * self.signal).clamp_(min=LEAST_STRIDE)
         is_first = torch.arange(offspring, device=side.device)[:, None] == 0
@@ -134,6 +142,27 @@ class BoundarySearch(AttackSearch):
             direction = first_direction.where(self.open, direction)
             radius = first_radius.where(self.open, radius)
         return torch.cat([direction, radius.clamp(min=self.least)], 2)
+
+    def _with_guided(self, waves: Tensor) -> Tensor:
+        """Surrogates' gradients take the place of some."""
+        self.guided = self.forwards = torch.zeros_like(waves[:, :, :1], dtype=torch.bool)
+        if self.guide is None:
+            return waves
+        if self.queries == 0:
+            self.opening.take_transfer(self._transferred(self.guide))
+        self.guide.draw(waves.shape[1])
+        parents = self.change.view_as(self.originals) + self.originals
+        gradients = self.guide.directions(parents, ~self.open[:, 0]).flatten(2)
+        self.guided, self.forwards = (
+            self.guide.guided[..., None],
+            self.guide.towards_goal[..., None],
+        )
+        return gradients.where(self.guided, waves)
+
+    def _transferred(self, guide: Guide) -> Tensor:
+        radii, along = torch.full_like(self.turn[:, 0], self.opening.first), type(self).along
+        slopes = guide.transfer(lambda total: self.on_the_grid(self.originals, along(total), radii))
+        return along(slopes).view_as(self.change)
 
     def _inherit_waves(self, strokes: Tensor) -> None:
         """Some take a wave that has lately fooled the model, on any image, and detune it."""
@@ -165,7 +194,10 @@ class BoundarySearch(AttackSearch):
         self.choices.learn(gains.mul_(fooled & moved), moved)
         surplus = ((fooled.float() - SUCCESS_RATE) * moved).sum(1).view_as(self.turn)
         self.turn = (self.turn * surplus.mul_(ADAPTATION).exp_()).clamp_(LEAST_TURN, MOST_TURN)
+        if self.guide:
+            self.guide.learn(gains, moved)
         rivals = (self.open & ~opening.closing & ~opening.lost)[:, :, 0] & fitness.isfinite()
+        moved = moved & ~self.guided[:, :, 0]
         self.strokes.learn(self.drawn, fooled.float(), moved | rivals)
         best = sizes[:, :, 0].where(fooled, torch.inf).argmin(1, keepdim=True)
         won = fooled.any(1).view_as(self.turn)
@@ -199,6 +231,7 @@ class BoundarySearch(AttackSearch):
 
 class L2Boundary(BoundarySearch):
     norm, levels_per_unit, presses_on, opening_side = euclidean, 255, False, 0.7
+    along = unit
     settings = ((0.12, 0.25, 0.5, 1), (0.7, 1, 1.5, 2.5), (0, 0.3, 0.6, 1), (0, 0.2, 0.5, 1))
 
     def turned(self, waves: Tensor, weight: Tensor, uphill: Tensor) -> tuple[Tensor, Tensor]:
@@ -211,7 +244,11 @@ class L2Boundary(BoundarySearch):
         # A wave goes the way that the slopes favour, unless that is into black or white.
         pushing = _dot(walls, waves * waves.abs())
         way = (-pushing).where(pushing.abs() > MOST_BLOCKED, _dot(slopes, waves))
-        aim = waves.mul_(weight.copysign(way)).addcmul_(slopes, uphill).add_(direction)
+        aim = (
+            waves.mul_(weight.copysign(way.masked_fill_(self.forwards, 1)))
+            .addcmul_(slopes, uphill)
+            .add_(direction)
+        )
         return _unit(aim.mul_(radius).add_(pixels).clamp_(0, 255).sub_(pixels)), weight
 
     def on_the_grid(self, images: Tensor, directions: Tensor, radii: Tensor) -> Tensor:
@@ -223,6 +260,7 @@ class L2Boundary(BoundarySearch):
 
 class LinfBoundary(BoundarySearch):
     norm, levels_per_unit, presses_on, opening_side = largest, 1, True, math.inf
+    along = saturated
     settings = ((0.2, 0.35, 0.5, 0.8), (2, 4, 8, 16), (0, 0, 0.3, 1), (0.2, 0.5, 1, 2))
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
@@ -239,7 +277,8 @@ class LinfBoundary(BoundarySearch):
     def turned(self, waves: Tensor, weight: Tensor, uphill: Tensor) -> tuple[Tensor, Tensor]:
         direction, radius, values = self.opening.direction, self.opening.radius, waves.shape[2]
         # Of a wave and its negative, take the one that changes more.
-        aim = _unit(waves).mul_((weight * math.sqrt(values)).copysign(-_dot(waves, direction)))
+        way = _dot(waves, direction).neg_().masked_fill_(self.forwards, 1)
+        aim = _unit(waves).mul_((weight * math.sqrt(values)).copysign(way))
         slopes = self.slopes.mean.view_as(direction)
         aim.addcmul_(slopes, uphill * radius * values).add_(direction).clamp_(-1, 1)
         pixels = self.originals.flatten(1)[:, None].float()

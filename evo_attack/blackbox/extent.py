@@ -15,10 +15,13 @@ from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.proposals.choices import Choices
+from evo_attack.proposals.gradient_prior import GradientPrior
 
 CYCLE = 32
 """While nothing fools, the extent grows to the largest and begins again after so many queries."""
 SUCCESS_RATE, ADAPTATION = 0.25, 0.15
+FRESH_GAIN = 0.2
+"""What a fresh child that fools is taken to gain, in the logarithm of the extent."""
 
 
 class ShrinkingExtent(AttackSearch):
@@ -33,6 +36,7 @@ class ShrinkingExtent(AttackSearch):
         stride: It adapts so that a quarter of the children fool.
         pressing: After a success, how much smaller the next child is with no other change; or 0.
         fresh: Where the latest child owed nothing to its parent.
+        prior: From surrogates, if there are any. It reads the parent's `image`.
     """
 
     per_search: tuple[str, ...] = ("choices", "colours", "extent", "starting", "stride", "pressing")
@@ -47,7 +51,9 @@ class ShrinkingExtent(AttackSearch):
     challenge: ClassVar[float]
     """For the first so many queries, fresh children are tried at this share of the parent's."""
 
-    def __init__(self, evaluator: AttackEvaluator, largest: int) -> None:
+    def __init__(
+        self, evaluator: AttackEvaluator, largest: int, prior: GradientPrior | None
+    ) -> None:
         super().__init__(evaluator)
         evaluator.measure, evaluator.projects = Goal.margin, False
         self.largest, self.bound = largest, int(evaluator.threat.bound)
@@ -59,6 +65,8 @@ class ShrinkingExtent(AttackSearch):
         self.starting, self.pressing = has_start * float(largest), has_start * 0.0
         self.extent, self.stride = self.pressing + torch.inf, self.pressing + self.strides[1]
         self.queries, self.some_open = 0, True
+        self.prior, self.image = prior, evaluator.originals
+        self.per_search += ("prior", "image") if prior else ()
 
     @abstractmethod
     def varied(self, settings: Tensor, moving: Tensor, extent: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,6 +91,8 @@ class ShrinkingExtent(AttackSearch):
         extent = self.starting.where(starting, fresh_extent.where(self.fresh, extent))
         self.tried = extent.clamp_(self.least, self.largest)
         self.moving = ~(self.fresh | lost) & (self.pressing == 0)
+        if self.prior:
+            self.prior.draw(self.image, wanted=self.moving | self.fresh)
         opacity, colours = self.varied(settings, self.moving, self.tried)
         return torch.cat([opacity.clamp_(0, 1)[:, None], colours], 1)[:, None]
 
@@ -101,6 +111,12 @@ class ShrinkingExtent(AttackSearch):
         self.keep(fooled, moved)
         gains = (self.extent / extent).log_().nan_to_num_(0, 0).mul_(fooled & moved)
         self.choices.learn(gains, moved)
+        if self.prior:
+            self.prior.learn(
+                gains.where(self.extent.isfinite() & moved, fooled * FRESH_GAIN), moved | self.fresh
+            )
+            child = self.render(self.prior.originals, genes[:, 0])
+            self.image = child.where(fooled[:, :, None, None], self.image)
         surplus = (fooled.float() - SUCCESS_RATE).mul_(ADAPTATION * moved)
         self.stride = (self.stride * surplus.exp_()).clamp_(self.strides[0], self.strides[2])
         further = (2 * self.step).where(moved | (self.pressing > 0), extent / 4)

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from evo_attack.blackbox.guided_steps import GuidedSteps
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import offspring_count, pick
@@ -61,6 +62,8 @@ class GuidedNoise(AttackSearch):
         self.to_beat = torch.full_like(self.clean, -torch.inf)
         self.age, self.queries = torch.zeros_like(self.clean), 0
         self.next_check = self.age + FIRST_CHECK
+        self.steps = GuidedSteps(evaluator, type(self).followed) if evaluator.surrogates else None
+        self.per_search += ("steps",) if self.steps else ()
 
     @property
     def one_level(self) -> float:
@@ -72,6 +75,19 @@ class GuidedNoise(AttackSearch):
     def genes(self, settings: Tensor) -> Tensor:
         """A stroke for each of the (searches, offspring, ...) settings, and then those settings."""
 
+    @abstractmethod
+    def render_blind(self, images: Tensor, genes: Tensor) -> Tensor:
+        """The children that those genes give."""
+
+    @staticmethod
+    @abstractmethod
+    def followed(images: Tensor, directions: Tensor, bounds: Tensor) -> Tensor:
+        """uint8 images, each moved along its direction as far as its bound allows."""
+
+    @abstractmethod
+    def direction_after(self, direction: Tensor, before: Tensor) -> Tensor:
+        """One that leads to the parent, from one that led to the parent `before` it."""
+
     def rewards(self, changes: Tensor, surprises: Tensor) -> Tensor:
         """What teaches the choice of places and textures."""
         return surprises
@@ -80,7 +96,19 @@ class GuidedNoise(AttackSearch):
         if self.evaluator.shrink:
             self._follow_bound()
         offspring = offspring_count(16 + self.queries // 4, MOST_OFFSPRING)
-        return self.genes(self.choices.draw(offspring))
+        genes = self.genes(self.choices.draw(offspring))
+        if self.steps is None:
+            return genes
+        return torch.cat(
+            [genes, self.steps.propose(self.parent, self.bound, offspring)[..., None]], 2
+        )
+
+    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+        """With surrogates, a last gene names the image that they have proposed; or it is -1."""
+        if self.steps is None:
+            return self.render_blind(images, genes)
+        proposed, blind = genes[:, -1].long(), self.render_blind(images, genes[:, :-1])
+        return self.steps.images[proposed].where(proposed.view(-1, 1, 1, 1) >= 0, blind)
 
     def _follow_bound(self) -> None:
         """A success with much to spare takes the bound well below the evaluator's."""
@@ -107,14 +135,20 @@ class GuidedNoise(AttackSearch):
         fade = (1 - FADE * FADE_HALF_LIFE / (self.age + FADE_HALF_LIFE)).pow_(offspring)
         self.slopes.mean.mul_(fade.view(-1, 1, 1, 1))
         surprises = self.slopes.learn(steps, changes, known, self.strokes.likely_slopes())
+        comparable = known & (self.to_beat > -torch.inf)[:, None]
         if self.queries:
-            self.strokes.learn(genes, self.rewards(changes, surprises), known)
-            known = known & (self.to_beat > -torch.inf)[:, None]
-            self.choices.learn(changes.clamp_(min=0).mul_(known), known)
+            blind = known if self.steps is None else known & ~self.steps.guided
+            self.strokes.learn(genes, self.rewards(changes, surprises), blind)
+            blind = blind & comparable
+            self.choices.learn(changes.clamp(min=0).mul_(blind), blind)
         best_fitness, best = fitness.max(1)
         # Ties are kept, to drift across scores that are flat or rounded.
         wins = best_fitness >= self.to_beat.clamp(min=-1e38)
-        self.parent = pick(self.children, best).where(wins.view(-1, 1, 1, 1), self.parent)
+        before = self.parent
+        self.parent = pick(self.children, best).where(wins.view(-1, 1, 1, 1), before)
+        if self.steps:
+            after = self.direction_after(self.steps.direction, before)
+            self.steps.update(changes, comparable, best, wins, after)
         self.fitness = best_fitness.where(wins, self.fitness)
         self.to_beat = self.to_beat.maximum(best_fitness)
         self.age += offspring
@@ -128,6 +162,8 @@ class GuidedNoise(AttackSearch):
         stalled = due & (progress < LEAST_PROGRESS * gain) & (not self.evaluator.shrink)
         self.parent = self.originals.where(stalled.view(-1, 1, 1, 1), self.parent)
         self.slopes.mean.masked_fill_(stalled.view(-1, 1, 1, 1), 0)
+        if self.steps:
+            self.steps.direction.masked_fill_(stalled.view(-1, 1, 1, 1), 0)
         self.fitness = self.clean.where(stalled, self.fitness)
         self.to_beat = self.to_beat.masked_fill(stalled, -torch.inf)
         self.milestone = self.fitness.where(due, self.milestone)

@@ -56,7 +56,14 @@ class BumpsAndSlopes(GuidedNoise):
         strokes[:, :, FLIPS].mul_(self.age[:, None] > 0)
         return torch.cat([strokes, settings], 2)
 
-    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+    @staticmethod
+    def followed(images: Tensor, directions: Tensor, bounds: Tensor) -> Tensor:
+        return onto_sphere(images, directions, bounds[:, None], ROUNDS)
+
+    def direction_after(self, direction: Tensor, before: Tensor) -> Tensor:
+        return self.parent.float() - self.originals
+
+    def render_blind(self, images: Tensor, genes: Tensor) -> Tensor:
         owners, windows = genes[:, OWNER].long(), self.strokes.windows(genes)
         erasing, _, length, step = genes[:, FLIPS:-1, None, None, None].unbind(1)
         eps = self.bound[owners, None]

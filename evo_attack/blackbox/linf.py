@@ -7,7 +7,7 @@ from torch import Tensor
 
 from evo_attack.blackbox.guided_noise import GuidedNoise
 from evo_attack.evolve.toolbox import Operators
-from evo_attack.proposals.grid import shifted, unit
+from evo_attack.proposals.grid import saturated, shifted, unit
 from evo_attack.proposals.strokes import FLIPS, OWNER, SIZE
 
 WHOLE_STROKES = 3
@@ -57,7 +57,18 @@ class SignedNoise(GuidedNoise):
         """Gains dwindle as the strokes shrink; scaled, late ones teach as much as early ones."""
         return changes.clamp(min=0).mul_(1 + self.queries / GAIN_HALF_LIFE)
 
-    def render(self, images: Tensor, genes: Tensor) -> Tensor:
+    @staticmethod
+    def followed(images: Tensor, directions: Tensor, bounds: Tensor) -> Tensor:
+        change = saturated(directions).mul_(bounds.view(-1, 1, 1, 1))
+        return shifted(images, change.round_().short())
+
+    def direction_after(self, direction: Tensor, before: Tensor) -> Tensor:
+        typical = direction.abs().mean((1, 2, 3), keepdim=True).clamp_(min=1e-9)
+        return (typical * (self.parent.float() - before).sign_()).where(
+            self.parent != before, direction
+        )
+
+    def render_blind(self, images: Tensor, genes: Tensor) -> Tensor:
         owners = genes[:, OWNER].long()
         signs, confidence = (part.index_select(0, owners) for part in (self.signs, self.confidence))
         resisting = genes[:, -1, None, None, None].to(torch.int8)
@@ -67,4 +78,9 @@ class SignedNoise(GuidedNoise):
         # A child like its parent would waste a query, so there the whole stroke is kept.
         changing |= painted.mul_(1 - changing.amax((1, 2, 3), keepdim=True))
         signs = signs.addcmul_(signs, changing, value=-2).short()
-        return shifted(images, signs.mul_(self.bound[owners].short().view(-1, 1, 1, 1)))
+        levels = self.bound[owners].short().view(-1, 1, 1, 1)
+        if self.steps:
+            # A surrogate leaves the values of which it is unsure short of the bound.
+            kept = self.parent.index_select(0, owners).short().sub_(images).abs_().minimum(levels)
+            levels = levels.where((self.strokes.windows(genes) | changing) > 0, kept)
+        return shifted(images, signs.mul_(levels))

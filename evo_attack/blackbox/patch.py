@@ -11,6 +11,7 @@ from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.operators import normal, offspring_count, pick, uniform
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
+from evo_attack.proposals.gradient_prior import GradientPrior, patch_prior
 from evo_attack.proposals.places import Places, patch_weights
 from evo_attack.proposals.strokes import CENTRE, HEIGHT, OWNER, SIZE, Strokes
 
@@ -28,22 +29,30 @@ PLACE = slice(-2, None)
 """The columns that genes have beyond those of a stroke."""
 
 
-def stamp(images: Tensor, signs: Tensor, places: Tensor, sides: Tensor | None = None) -> Tensor:
-    """Write (N, C, side, side) signs as corner colours, at (N, 2) places in [0, 1], in place.
+def covered(images: Tensor, size: int, places: Tensor, sides: Tensor | None = None) -> Tensor:
+    """(N, C, size * size) flat positions of squares, at (N, 2) places in [0, 1].
 
-    With (N, 1) `sides`, only so many of their first rows and columns.
+    With (N, 1) `sides`, it is squares of those sides that keep within the images.
     """
     count, channels, height, width = images.shape
-    side = signs.shape[2] if sides is None else sides
-    steps = torch.arange(signs.shape[2], device=images.device)
+    side, steps = size if sides is None else sides, torch.arange(size, device=images.device)
     rows, columns = (
         ((places[:, axis, None].clamp(0, 1 - 1e-6) * (length - side + 1)).long() + steps) % length
         for axis, length in enumerate((height, width))
     )
     positions = (rows[:, :, None] * width + columns[:, None]).view(count, 1, -1)
-    positions = positions.expand(-1, channels, -1)
+    return positions.expand(-1, channels, -1)
+
+
+def stamp(images: Tensor, signs: Tensor, places: Tensor, sides: Tensor | None = None) -> Tensor:
+    """Write (N, C, side, side) signs as corner colours, at (N, 2) places in [0, 1], in place.
+
+    With (N, 1) `sides`, only so many of their first rows and columns.
+    """
+    positions = covered(images, signs.shape[2], places, sides)
     colours = (signs > 0).flatten(2).to(torch.uint8) * 255
     if sides is not None:
+        steps = torch.arange(signs.shape[2], device=images.device)
         inside = (steps[:, None].maximum(steps).flatten() < sides)[:, None]
         colours = colours.where(inside, images.flatten(2).gather(2, positions))
     images.flatten(2).scatter_(2, positions, colours)
@@ -76,7 +85,15 @@ class MovingPatch(StrokesAndMoves):
     first child is then the parent itself, whose fitness nobody has seen yet.
     """
 
-    per_search = ("signs", "fitness", "strokes", "clean", "place", "places", "side")
+    per_search: tuple[str, ...] = (
+        "signs",
+        "fitness",
+        "strokes",
+        "clean",
+        "place",
+        "places",
+        "side",
+    )
     falls_back_on_labels = True
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
@@ -93,6 +110,11 @@ class MovingPatch(StrokesAndMoves):
         self.place = self.places.draw(1)[:, 0]
         self.moves_owed, self.moving = 0.0, False
         self.side, evaluator.projects = evaluator.bound.float(), False
+        self.prior = patch_prior(evaluator)
+        if self.prior:
+            self.per_search += ("prior",)
+            room = torch.tensor(self.shape[1:], device=self.place.device) - self.size + 1
+            self.place = (self.prior.best_square(self.size) + 0.5) / room
 
     def move(self, places: Tensor, brood: int) -> Tensor:
         """Jumps to promising places, and with time more and more nudges."""
@@ -113,9 +135,26 @@ class MovingPatch(StrokesAndMoves):
             strokes[:, :, HEIGHT] = 0
             if strokes.shape[1] > 1:
                 places[:, 0] = self.place
+        if self.prior:
+            self._consult(self.prior)
         if self.evaluator.shrink:
             places = self._follow_bound(strokes, places)
         return torch.cat([strokes, places], 2)
+
+    def _consult(self, prior: GradientPrior) -> None:
+        """In a guided generation, strokes paint the signs of the gradient under the patch."""
+        sides = self.side[:, None] if self.evaluator.shrink else None
+        parents = stamp(self.evaluator.originals, self.signs, self.place, sides)
+        prior.draw(parents, wanted=not (self.moving or 0 < self.queries < WHOLE_STROKES))
+        slopes = prior.mean.flatten(2).gather(2, covered(parents, self.size, self.place, sides))
+        self.advised = (slopes > 0).view(torch.int8).mul_(2).sub_(1).view_as(self.signs)
+
+    def _painted(self, signs: Tensor, strokes: Tensor) -> Tensor:
+        painted, owners = self.strokes.painted(signs, strokes), strokes[:, OWNER].long()
+        if self.prior is None:
+            return painted
+        advised = self.advised[owners].where(self.strokes.windows(strokes) > 0, signs)
+        return advised.where(self.prior.guided[owners, :, None, None], painted)
 
     def _follow_bound(self, strokes: Tensor, places: Tensor) -> Tensor:
         """Strokes keep to what is left of the canvas. A parent that was cropped is asked again."""
@@ -140,7 +179,7 @@ class MovingPatch(StrokesAndMoves):
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         owners = genes[:, OWNER].long()
-        signs = self.strokes.painted(self.signs.index_select(0, owners), genes)
+        signs = self._painted(self.signs.index_select(0, owners), genes)
         sides = self.side[owners, None] if self.evaluator.shrink else None
         return stamp(images, signs, genes[:, PLACE], sides)
 
@@ -155,6 +194,9 @@ class MovingPatch(StrokesAndMoves):
         change = (fitness - self.fitness[:, None]).where(fitness.isfinite(), -torch.inf)
         if self.queries:
             known = change.isfinite() & (genes[:, :, HEIGHT] > 0)
+            if self.prior:
+                self.prior.learn(change.nan_to_num(0, 0, 0).clamp_(min=0), known)
+                known = known & ~self.prior.guided
             # Gains dwindle as the strokes shrink; scaled, late ones teach as much as early ones.
             self.strokes.learn(
                 genes, change.clamp(min=0) * (1 + self.queries / GAIN_HALF_LIFE), known
@@ -166,7 +208,7 @@ class MovingPatch(StrokesAndMoves):
         for rank in reversed(range(best.shape[1])):
             if len(searches := kept[:, rank].nonzero()[:, 0]):
                 before = parents.index_select(0, searches)
-                after = self.strokes.painted(before, genes[searches, best[searches, rank]])
+                after = self._painted(before, genes[searches, best[searches, rank]])
                 if offspring > 1:  # the other strokes stay where this one changes nothing
                     after = after.where(after != before, self.signs.index_select(0, searches))
                 self.signs[searches] = after

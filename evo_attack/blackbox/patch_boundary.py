@@ -7,6 +7,7 @@ from evo_attack.blackbox.extent import ShrinkingExtent
 from evo_attack.blackbox.patch import CENTRE_WEIGHT, StrokesAndMoves
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import normal, uniform
+from evo_attack.proposals.gradient_prior import patch_prior
 from evo_attack.proposals.places import Places, patch_weights
 from evo_attack.proposals.strokes import CENTRE, FLIPS, SIZE, Strokes
 
@@ -34,7 +35,7 @@ class PatchBoundary(StrokesAndMoves, ShrinkingExtent):
 
     def __init__(self, evaluator: AttackEvaluator) -> None:
         sides, device = evaluator.oracle.shape[1:], evaluator.generator.device
-        super().__init__(evaluator, largest=max(sides))
+        super().__init__(evaluator, max(sides), patch_prior(evaluator))
         self.strokes = Strokes(self.searches, self.shape, self.generator)
         weights = None if (mask := evaluator.mask) is None else patch_weights(mask, self.bound)
         self.places = Places(self.searches, sides, self.generator, CENTRE_WEIGHT, weights)
@@ -57,6 +58,8 @@ class PatchBoundary(StrokesAndMoves, ShrinkingExtent):
         self.place = self.toolbox.move(before / room.clamp(min=1), 1)[:, 0]
         first = before.addcmul(nudge, (kind == SLIDE) | (kind == CARRY))
         first = (self.place * (room + 1)).floor_().where(self.jumped, first)
+        if self.prior and self.queries == 0:
+            first = self.prior.best_square(self.bound).float().where(self.fresh, first)
         first = first.clamp_(min=0).minimum(room)
         turned = (uniform(self.generator, *first.shape) < 0.5) & (
             (kind == SLIDE) | (whole > 2 * self.bound)
@@ -96,7 +99,10 @@ class PatchBoundary(StrokesAndMoves, ShrinkingExtent):
         stroke[:, SIZE].mul_(painting).masked_fill_(self.fresh, torch.inf)
         stroke[:, FLIPS, None].masked_fill_(self.fresh, 0)
         signs = (colours > 127).view(torch.int8).mul_(2).sub_(1).view(-1, *self.shape)
-        corners = 255.0 * (self.strokes.painted(signs, stroke) > 0).flatten(2)
+        signs = self.strokes.painted(signs, stroke)
+        if self.prior:
+            signs = self.prior.mean.where(self.prior.guided[:, :, None, None], signs)
+        corners = 255.0 * (signs > 0).flatten(2)
         return corners.where(self.strokes.windows(stroke).flatten(2) > 0, colours)
 
     def keep(self, fooled: Tensor, moved: Tensor) -> None:
@@ -104,4 +110,6 @@ class PatchBoundary(StrokesAndMoves, ShrinkingExtent):
             new.where(fooled, old)
             for new, old in zip(self.child, (self.anchor, self.way), strict=True)
         )
-        self.strokes.learn(self.drawn, fooled.float(), (self.painting & moved) | self.fresh)
+        painted = (self.painting & moved) | self.fresh
+        blind = painted & ~self.prior.guided if self.prior else painted
+        self.strokes.learn(self.drawn, fooled.float(), blind)

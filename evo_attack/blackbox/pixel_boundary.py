@@ -9,6 +9,7 @@ from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import uniform
 from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.gain_map import GainMap
+from evo_attack.proposals.gradient_prior import pixel_prior
 from evo_attack.proposals.painting import corner_colours
 
 CLUSTER_BONUS = 4.0
@@ -38,7 +39,7 @@ class PixelBoundary(ShrinkingExtent):
     def __init__(self, evaluator: AttackEvaluator) -> None:
         originals, mask = evaluator.originals, evaluator.mask
         self.positions = originals[0, 0].numel()
-        super().__init__(evaluator, largest=self.positions)
+        super().__init__(evaluator, self.positions, pixel_prior(evaluator))
         self.most_swaps = min(max(self.positions // 128, 1), 64)
         self.corners = corner_colours(self.channels, self.generator.device).float()
         self.pixels, self.map = (
@@ -55,7 +56,8 @@ class PixelBoundary(ShrinkingExtent):
 
     def draw(self, count: int, bias: Tensor | float = 0) -> tuple[Tensor, Tensor]:
         never = torch.zeros_like(self.extent[:, 0], dtype=torch.bool)
-        return self.map.draw(count, self.queries, never, bias)
+        gene_bias = self.prior.gene_bias() if self.prior else None
+        return self.map.draw(count, self.queries, never, bias, gene_bias)
 
     def step_for(self, settings: Tensor) -> Tensor:
         self.whole = self.extent.clamp(max=self.positions).ceil_()

@@ -11,6 +11,7 @@ from evo_attack.evolve.operators import normal, offspring_count, pick
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.gain_map import GainMap
+from evo_attack.proposals.gradient_prior import pixel_prior
 from evo_attack.proposals.painting import corner_colours, paint, spread_colours
 
 FIRST_DRAWS = 2
@@ -40,6 +41,8 @@ class _Guided(AttackSearch):
         self.allowed = self.positions if mask is None else int(mask.flatten(1).sum(1).min())
         self.clean = evaluator.clean_fitness()
         self.largest_change = torch.zeros_like(self.clean)
+        self.prior = pixel_prior(evaluator)
+        self.per_search += ("prior",) if self.prior else ()
 
     def operators(self) -> Operators:
         return {"draw": self.draw}
@@ -54,13 +57,16 @@ class _Guided(AttackSearch):
         return (self.pixels * self.largest_change <= 0.05 * self.clean.abs()) & judged
 
     def draw(self, count: int, bias: Tensor | float = 0) -> tuple[Tensor, Tensor]:
-        return self.map.draw(count, self.queries, self.hopeless, bias)
+        gene_bias = self.prior.gene_bias() if self.prior else None
+        return self.map.draw(count, self.queries, self.hopeless, bias, gene_bias)
 
     def _change(self, fitness: Tensor, reference: Tensor) -> Tensor:
         """Counts a generation, and returns how it differs from `reference`: 0 where unknown."""
         change = (fitness - reference[:, None]).nan_to_num(0, 0, 0)
         self.largest_change = self.largest_change.maximum(change.abs().amax(1))
         self.queries += fitness.shape[1]
+        if self.prior:
+            self.prior.learn(change.clamp(min=0), fitness.isfinite())
         return change
 
 
@@ -85,6 +91,8 @@ class OnePixel(_Guided):
 
     def generate(self) -> Tensor:
         offspring = min(offspring_count(self.queries), self.allowed)
+        if self.prior:
+            self.prior.draw(self.prior.originals)
         genes, self.untried = self.toolbox.draw(offspring)
         # Before this many queries, every search still has corners left.
         self.past_corners = self.queries + offspring > (len(self.corners) - 1) * self.allowed
@@ -172,6 +180,9 @@ class FewPixels(_Guided):
         return bits.sum(3) * self.positions + row * self.width + column
 
     def generate(self) -> Tensor:
+        if self.prior:
+            parents = self.render(self.evaluator.originals, self.parent)
+            self.prior.draw(parents, wanted=not 0 < self.queries < FIRST_DRAWS)
         if self.queries < FIRST_DRAWS:
             return self.toolbox.draw(self.pixels)[0][:, None]
         swaps = max(1, round(SWAPPED_SHARE * self.pixels / math.sqrt(1 + self.queries / 100)))

@@ -28,8 +28,6 @@ from evo_attack.threats import Amount
 if TYPE_CHECKING:
     from evo_attack.results.comparison import Comparison
 
-_HEADINGS = ("Threat", "Gradients", "Queries", "Labels", "Last search", "Robust to all")
-
 
 def _split_at_commas(hint: Any, tokens: Sequence[Token]) -> Any:
     return convert(hint, [part.strip() for token in tokens for part in token.value.split(",")])
@@ -56,6 +54,7 @@ def compare(
     criterion: options.CriterionText = None,
     mask: options.MaskSpec = None,
     starts: options.StartsSpec = None,
+    surrogate: options.SurrogateSpecs = (),
     settings: options.AttackOptions = None,
     labels: options.Labels = None,
     limit: options.Limit = None,
@@ -75,13 +74,18 @@ def compare(
         raise InputError("compare takes one or more models, and then the images.")
     *specs, images = models_and_images
     known = [field.name for kind in (Threats, AttackSettings) for field in fields(kind)]
-    chosen = (
-        read_toml(config, [*known, "target", "criterion", "mask", "fail_under"]) if config else {}
-    )
+    known += ["target", "criterion", "mask", "surrogate", "fail_under"]
+    chosen = read_toml(config, known) if config else {}
     chosen |= options.given(threats) | options.given(settings)
     if config and isinstance(chosen.get("mask"), str) and (config.parent / chosen["mask"]).exists():
         chosen["mask"] = config.parent / chosen["mask"]
-    typed = {"target": target, "criterion": criterion, "mask": mask}
+    if config and "surrogate" in chosen:
+        from evo_attack.models.loading import spec_beside  # which imports torch
+
+        named = chosen["surrogate"]
+        named = named if isinstance(named, list) else [named]
+        chosen["surrogate"] = [spec_beside(config, str(spec)) for spec in named]
+    typed = {"target": target, "criterion": criterion, "mask": mask, "surrogate": surrogate}
     chosen |= {name: value for name, value in typed.items() if value}
     suite = Threats(**{f.name: chosen.pop(f.name) for f in fields(Threats) if f.name in chosen})
     gate = parse_gate(_as_texts(chosen.pop("fail_under", [])), suite.threats)
@@ -115,9 +119,10 @@ def print_comparison(comparison: "Comparison") -> None:
     summary = comparison.summary()
     for model in dict.fromkeys(case["model"] for case in summary["worst_case"]):
         cases = [case for case in summary["worst_case"] if case["model"] == model]
+        counts = [fooled_by_each(case, bool(summary["surrogates"])) for case in cases]
         rows = [
-            [case["threat"], *fooled_by_each(case), share(case["robust"], case["judged"])]
-            for case in cases
+            [case["threat"], *fooled.values(), share(case["robust"], case["judged"])]
+            for case, fooled in zip(cases, counts, strict=True)
         ]
         for row, case in zip(rows, cases, strict=True):
             row[-1] += f", and {case['inconclusive']:,} inconclusive" * bool(case["inconclusive"])
@@ -125,7 +130,7 @@ def print_comparison(comparison: "Comparison") -> None:
         title = f"{model}: fooled, of {cases[0]['attacked']:,} images{covered}, {within(summary)}"
         if summary["last_budget"]:
             title += f" (the last search: {summary['last_budget']:,})"
-        print_table(title + conditions(summary), rows, _HEADINGS)
+        print_table(title + conditions(summary), rows, ("Threat", *counts[0], "Robust to all"))
     print_table("Cost", query_rows(summary))
     print_closing(summary["findings"] + summary["notes"], comparison.folder)
 

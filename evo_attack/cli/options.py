@@ -135,6 +135,16 @@ StartsSpec = Annotated[
         "image, or any to choose from. With a target, by default the run's other images.",
     ),
 ]
+SurrogateSpecs = Annotated[
+    tuple[str, ...],
+    Parameter(
+        group=SEARCH,
+        negative=(),
+        show_default=False,
+        help="A MODEL with gradients that the attacker has, or `auto` for a public one. It "
+        "proposes changes, and its passes are not queries. Repeat the option for several.",
+    ),
+]
 FailUnder = Annotated[
     tuple[str, ...],
     Parameter(

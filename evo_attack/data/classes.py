@@ -87,6 +87,17 @@ class Classes:
             return indices
         return self.indices(names, "The run's classes")
 
+    def places_in(self, other: "Classes") -> list[int]:
+        """For each of these classes, the one that has its name among the `other`; else NONE."""
+        places = []
+        for index, name in enumerate(self.names):
+            known_as = (name, *self._aliases[index : index + 1], *name.split(","))
+            matches = (other._lookup.get(_key(text), ()) for text in known_as)
+            found = next(filter(None, matches), ())
+            # ImageNet has two cranes.
+            places.append(index if index in found else min(found) if len(found) == 1 else NONE)
+        return places
+
     @cached_property
     def _lookup(self) -> dict[str, set[int]]:
         parts: dict[str, set[int]] = defaultdict(set)

@@ -18,10 +18,11 @@ from evo_attack.evolve.evaluator import (
     Evaluator,
     require_images,
 )
-from evo_attack.evolve.evidence import Evidence
+from evo_attack.evolve.evidence import BestAnswers, Evidence
 from evo_attack.evolve.shrinking import Shrinking
 from evo_attack.oracle.answers import Answers, unit_of
 from evo_attack.oracle.counting import Oracle
+from evo_attack.oracle.surrogates import Surrogates
 from evo_attack.threats import Threat
 
 JITTER = 2e-6
@@ -57,6 +58,7 @@ class AttackEvaluator(Evaluator):
         undefined: Per row, whether the criterion has no margin for the original.
         measure: What `evaluate` returns as fitness. A search may choose another.
         set_aside: Per row, whether coarse answers left its search by scores blind.
+        surrogates: The attacker's own models, if any. With them it keeps the `best_answers`.
         stale: Whether something learned about the model voids these searches.
     """
 
@@ -74,6 +76,7 @@ class AttackEvaluator(Evaluator):
         shrink: bool,
         gradients: bool,
         find_starts: FindStarts,
+        surrogates: Surrogates,
     ) -> None:
         super().__init__(oracle, generator)
         self.threat, self.shrink, self.images, self.goals = threat, shrink, images, goals
@@ -108,6 +111,8 @@ class AttackEvaluator(Evaluator):
         self._blind_below, self._next_blindness_check = 0.0, FIRST_BLINDNESS_CHECK
         self.set_aside = torch.zeros_like(self.fooled)
         self._flipped: tuple[Tensor, Tensor] | None = None
+        self.surrogates = surrogates
+        self.best_answers = BestAnswers(self.clean.scores, margin) if surrogates else None
 
     @property
     def originals(self) -> Tensor:
@@ -247,6 +252,8 @@ class AttackEvaluator(Evaluator):
         fools = margin > 0
         if self.shrink:
             self.margins[0].index_copy_(0, rows, margin)
+        if self.best_answers:
+            self.best_answers.add(rows, answers.scores, margin.where(answers.valid, -torch.inf))
         self.note_answers(rows, answers, goal, margin)
         self.evidence.add_misses(margin.masked_fill(fools, -torch.inf), candidates, answers.outputs)
         if self._watches_bound:

@@ -94,3 +94,17 @@ class Evidence:
         self.informative.index_add_(0, rows, moved.long())
         self.informed_in.scatter_reduce_(0, rows, generations.where(moved, _NEVER), "amin")
         self.headway.index_add_(0, rows, margins > (self._clean + self._resolution)[rows])
+
+
+class BestAnswers:
+    """Per row, the `scores` that have come nearest to fooling the model; the latest of a tie."""
+
+    def __init__(self, clean: Tensor, margins: Tensor) -> None:
+        self.scores, self._margins = clean, margins
+
+    def add(self, rows: Tensor, scores: Tensor, margins: Tensor) -> None:
+        self._margins = self._margins.scatter_reduce(0, rows, margins, "amax")
+        places = torch.arange(len(rows), device=rows.device)
+        latest = torch.full_like(self._margins, -1, dtype=torch.int64)
+        latest.scatter_reduce_(0, rows, places.where(margins == self._margins[rows], -1), "amax")
+        self.scores = scores[latest].where(latest[:, None] >= 0, self.scores)

@@ -1,6 +1,6 @@
 """Where work runs: in this process, or on Dask workers, behind one interface."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from evo_attack.executors.jobs import Executor, InProcess
@@ -10,14 +10,16 @@ from evo_attack.settings import EngineSettings
 
 
 @contextmanager
-def open_executor(model: Model, engine: EngineSettings) -> Iterator[Executor]:
+def open_executor(
+    model: Model, engine: EngineSettings, surrogates: Sequence[Model] = ()
+) -> Iterator[Executor]:
     if engine.workers is None and engine.scheduler is None:
         with open_session(model, engine.device, engine.compile) as session:
-            yield InProcess(session)
+            yield InProcess(session, surrogates)
     else:
         from evo_attack.executors.cluster import open_cluster  # which needs the extra
 
-        with open_cluster(model, engine) as executor:
+        with open_cluster(model, engine, surrogates) as executor:
             yield executor
 
 

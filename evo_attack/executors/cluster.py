@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
@@ -14,12 +14,11 @@ import torch
 
 from evo_attack.errors import EvoAttackError, InputError, ModelError, described, warn
 from evo_attack.executors.jobs import Executor, Job, Report
-from evo_attack.executors.worker import JournalCopy, Recipe, distributed, run_job
+from evo_attack.executors.worker import JournalCopy, ModelRecipe, Recipe, distributed, run_job
 from evo_attack.models.model import Model
 from evo_attack.oracle.statistics import Recorder
-from evo_attack.settings import EngineSettings, ServerSettings
+from evo_attack.settings import EngineSettings
 from evo_attack.storage.folder import CHECKPOINTS, PROBES, replace_file
-from evo_attack.storage.identity import network_checksum
 from evo_attack.storage.journal import Journal
 
 LONGEST_WAIT_FOR_WORKERS = 120.0
@@ -54,23 +53,12 @@ class _Channel:
 
 
 class OnDask(Executor):
-    def __init__(self, client: Any, model: Model, engine: EngineSettings) -> None:
-        import cloudpickle
-
+    def __init__(
+        self, client: Any, model: Model, engine: EngineSettings, surrogates: Sequence[Model]
+    ) -> None:
         self._client, self.slots = client, len(client.nthreads())
-        options = dict(model.options)
-        if model.remote:
-            options["rate"] = options.get("rate", ServerSettings().rate) / self.slots
-        try:
-            pickled = b"" if model.spec else cloudpickle.dumps(model)
-        except Exception as error:
-            raise InputError(
-                f"{model.name} cannot be sent to the workers ({described(error)}). Name it by "
-                "a spec."
-            ) from error
-        checksum = network_checksum(model)
-        token = f"{model.token}-{checksum}-{engine.device}-{engine.compile}-{self.slots}"
-        self._recipe = Recipe(token, checksum, engine, model.spec, options, pickled)
+        first, *others = (ModelRecipe.of(own, self.slots) for own in (model, *surrogates))
+        self._recipe = Recipe(first, tuple(others), engine)
         self._channels: list[_Channel] = []
         self.device = torch.device(self.call(lambda session, _: session.device.type, Recorder()))
 
@@ -150,7 +138,9 @@ def local_scheduler(engine: EngineSettings) -> Iterator[EngineSettings]:
 
 
 @contextmanager
-def open_cluster(model: Model, engine: EngineSettings) -> Iterator[OnDask]:
+def open_cluster(
+    model: Model, engine: EngineSettings, surrogates: Sequence[Model]
+) -> Iterator[OnDask]:
     with ExitStack() as stack:
         if engine.workers is not None:
             engine = stack.enter_context(local_scheduler(engine))
@@ -160,7 +150,7 @@ def open_cluster(model: Model, engine: EngineSettings) -> Iterator[OnDask]:
             raise InputError(f"Cannot reach the scheduler {engine.scheduler}: {error}") from error
         while not client.nthreads():  # a batch system may take its time
             time.sleep(0.5)
-        executor = OnDask(client, model, engine)
+        executor = OnDask(client, model, engine, surrogates)
         try:
             yield executor
         finally:

@@ -1,7 +1,7 @@
 """A job, what it finds where it runs, and the executor that runs it in this process."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from evo_attack.errors import InputError, ModelError, warn
+from evo_attack.models.model import Model
 from evo_attack.models.session import Session
 from evo_attack.oracle.statistics import Recorder
 
@@ -24,6 +25,7 @@ class JobContext:
     recorder: Recorder
     warn: Callable[[str], None] = warn
     report: Report | None = None
+    surrogates: Sequence[Model] = ()
 
 
 Job = Callable[[JobContext], Any]
@@ -46,13 +48,14 @@ class Executor(ABC):
 
 
 class InProcess(Executor):
-    def __init__(self, session: Session) -> None:
-        self.session, self.device = session, session.device
+    def __init__(self, session: Session, surrogates: Sequence[Model] = ()) -> None:
+        self.session, self.device, self._surrogates = session, session.device, surrogates
 
     def start(
         self, job: Job, recorder: Recorder, report: Report | None = None
     ) -> Callable[[], Any]:
-        return partial(perform, job, JobContext(self.session, recorder, warn, report))
+        context = JobContext(self.session, recorder, warn, report, self._surrogates)
+        return partial(perform, job, context)
 
 
 def perform(job: Job, context: JobContext) -> Any:

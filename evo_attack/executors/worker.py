@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from evo_attack.errors import EvoAttackError, InputError, import_extra
+from evo_attack.errors import EvoAttackError, InputError, described, import_extra
 from evo_attack.executors.jobs import Job, JobContext, perform
 from evo_attack.models.loading import load_model
+from evo_attack.models.model import Model
 from evo_attack.models.session import Session, open_session
 from evo_attack.oracle.statistics import Recorder
-from evo_attack.settings import EngineSettings
+from evo_attack.settings import EngineSettings, ServerSettings
 from evo_attack.storage.folder import CHECKPOINTS, RunFolder
 from evo_attack.storage.identity import network_checksum
 from evo_attack.storage.journal import Journal
@@ -25,15 +26,55 @@ CHANNEL_TIMEOUT = 5
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a worker gets the model. Its spec may hold credentials, so Dask never prints it."""
+class ModelRecipe:
+    """How a worker gets a model. Its spec may hold credentials, so Dask never prints it."""
 
     token: str
     checksum: int | str
-    engine: EngineSettings
     spec: str | None = field(repr=False)
     options: dict[str, Any] = field(repr=False)
     pickled: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, model: Model, workers: int) -> "ModelRecipe":
+        import cloudpickle
+
+        options = dict(model.options)
+        if model.remote:
+            options["rate"] = options.get("rate", ServerSettings().rate) / workers
+        try:
+            pickled = b"" if model.spec else cloudpickle.dumps(model)
+        except Exception as error:
+            raise InputError(
+                f"{model.name} cannot be sent to the workers ({described(error)}). Name it by "
+                "a spec."
+            ) from error
+        checksum = network_checksum(model)
+        return cls(f"{model.token}-{checksum}-{workers}", checksum, model.spec, options, pickled)
+
+    def load(self) -> Model:
+        if self.spec is None:
+            return pickle.loads(self.pickled)
+        if network_checksum(model := load_model(self.spec, **self.options)) != self.checksum:
+            raise InputError(
+                f"{model.name} has other weights on a worker than here. If you changed it after "
+                "loading it, pass its network; otherwise give all machines the same files."
+            )
+        return model
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a worker keeps ready from job to job."""
+
+    model: ModelRecipe
+    surrogates: tuple[ModelRecipe, ...]
+    engine: EngineSettings
+
+    @property
+    def token(self) -> str:
+        models = [recipe.token for recipe in (self.model, *self.surrogates)]
+        return f"{models}-{self.engine.device}-{self.engine.compile}"
 
 
 @dataclass(frozen=True)
@@ -50,28 +91,20 @@ class _Host:
 
     lock, stack, token = Lock(), ExitStack(), ""
     session: Session
+    surrogates: list[Model]
 
     @classmethod
-    def session_for(cls, recipe: Recipe) -> Session:
+    def prepare(cls, recipe: Recipe) -> None:
         if cls.token == recipe.token:
-            return cls.session
+            return
         cls.stack.close()
         cls.token = ""
-        if recipe.spec is None:
-            model = pickle.loads(recipe.pickled)
-        elif (
-            network_checksum(model := load_model(recipe.spec, **recipe.options)) != recipe.checksum
-        ):
-            raise InputError(
-                f"{model.name} has other weights on a worker than here. If you changed it after "
-                "loading it, pass its network; otherwise give all machines the same files."
-            )
+        model, cls.surrogates = recipe.model.load(), [own.load() for own in recipe.surrogates]
         device, name = recipe.engine.device, distributed.get_worker().name
         if device in (None, "cuda") and torch.cuda.device_count() > 1 and isinstance(name, int):
             device = f"cuda:{name % torch.cuda.device_count()}"
         cls.session = cls.stack.enter_context(open_session(model, device, recipe.engine.compile))
         cls.token = recipe.token
-        return cls.session
 
 
 class _SharedCount(Recorder):
@@ -133,7 +166,8 @@ def run_job(
             recorder = _SharedCount(channel)
         try:
             with _Host.lock, torch.no_grad():
-                context = JobContext(_Host.session_for(recipe), recorder, heard.append)
+                _Host.prepare(recipe)
+                context = JobContext(_Host.session, recorder, heard.append, None, _Host.surrogates)
                 return perform(job, context), heard
         except EvoAttackError as error:
             return error, heard

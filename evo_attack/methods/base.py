@@ -45,6 +45,11 @@ class Method(Described, ABC):
         def threat(self) -> Threat:
             """What the attacker may do."""
 
+    @property
+    def takes_surrogate(self) -> bool:
+        """Whether its search draws on `evaluator.surrogates`. If not, a surrogate is refused."""
+        return False
+
     @abstractmethod
     def make_search(self, evaluator: AttackEvaluator) -> Search:
         """A search of the evaluator's images. It is called afresh for each work unit.

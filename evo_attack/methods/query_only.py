@@ -18,8 +18,18 @@ L2Search = Literal["guided", "cma", "random"]
 PlainSearch = Literal["guided", "random"]
 
 
+class _GuidedByDefault(Method):
+    """Its other searches are baselines, and stay as they were published."""
+
+    search: str
+
+    @property
+    def takes_surrogate(self) -> bool:
+        return self.search == "guided"
+
+
 @dataclass(frozen=True)
-class Pixel(PixelMethod):
+class Pixel(PixelMethod, _GuidedByDefault):
     """Change one pixel, or a few, to any colour.
 
     Attributes:
@@ -69,7 +79,7 @@ class Pixel(PixelMethod):
 
 
 @dataclass(frozen=True)
-class Linf(LinfMethod):
+class Linf(LinfMethod, _GuidedByDefault):
     """Add small noise: every value may move by up to eps.
 
     Attributes:
@@ -105,7 +115,7 @@ class Linf(LinfMethod):
 
 
 @dataclass(frozen=True)
-class L2(L2Method):
+class L2(L2Method, _GuidedByDefault):
     """Add a change whose Euclidean length is at most eps.
 
     Attributes:
@@ -151,7 +161,7 @@ class L2(L2Method):
 
 
 @dataclass(frozen=True)
-class Patch(Method):
+class Patch(_GuidedByDefault):
     """Paint one square, anywhere in the image.
 
     Attributes:

@@ -15,16 +15,19 @@ LAST_BUDGET_FACTOR = 5
 
 
 class Entry(NamedTuple):
-    """A method; whether it is to see labels alone; and whether it gets only the survivors."""
+    """A method, and whether it is to see labels alone, get only the survivors, or have help."""
 
     method: Method
     labels_only: bool = False
     last: bool = False
+    with_surrogate: bool = False
 
     @property
     def sees(self) -> str:
         if self.method.needs_gradients:
             return "gradients"
+        if self.with_surrogate:
+            return "surrogate"
         return "labels" if self.labels_only or self._search == "random" else "scores"
 
     @property
@@ -63,6 +66,15 @@ class Suite(NamedTuple):
     entries: Sequence[Entry]
     last: Sequence[Entry] = ()
     last_budget: int = 0
+
+    def with_surrogate(self) -> "Suite":
+        """Each method that can use one runs twice: first with it, and then without."""
+        entries = []
+        for entry in self.entries:
+            if entry.method.takes_surrogate and not entry.labels_only:
+                entries.append(entry._replace(with_surrogate=True))
+            entries.append(entry)
+        return self._replace(entries=entries)
 
 
 @dataclass(frozen=True)

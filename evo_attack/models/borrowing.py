@@ -27,7 +27,7 @@ class ModuleGuard:
     def __init__(self, waits: bool = False) -> None:
         self._waits, self._claimed = waits, list[nn.Module]()
         self._roots: list[nn.Module] = []
-        self._modules: dict[nn.Module, tuple[bool, dict[str, Tensor | None]]] = {}
+        self._modules: dict[nn.Module, tuple[bool | None, dict[str, Tensor | None]]] = {}
         self._tensors: dict[Tensor, Tensor] = {}
 
     def borrow(self, root: nn.Module) -> None:
@@ -36,12 +36,14 @@ class ModuleGuard:
         self._claim(list(root.modules()))
         self._roots.append(root)
         for module in root.modules():
-            self._modules.setdefault(module, (module.training, dict(module._buffers.items())))
+            training = getattr(module, "training", None)  # a frozen TorchScript module has no mode
+            self._modules.setdefault(module, (training, dict(module._buffers.items())))
         for tensor in chain(root.parameters(), root.buffers()):
             if tensor not in self._tensors and not nn.parameter.is_lazy(tensor):
                 self._tensors[tensor] = tensor.data
                 tensor.data = tensor.data.clone()
-        set_mode(root, False)
+        if self._modules[root][0] is not None:
+            set_mode(root, False)
 
     def _claim(self, modules: list[nn.Module]) -> None:
         thread = threading.get_ident()
@@ -98,9 +100,11 @@ class ModuleGuard:
 
     def give_back(self) -> None:
         for root in self._roots:
-            set_mode(root, self._modules[root][0])
+            if (training := self._modules[root][0]) is not None:
+                set_mode(root, training)
         for module, (training, buffers) in self._modules.items():
-            module.training = training
+            if training is not None:
+                module.training = training
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
         for tensor, data in self._tensors.items():

@@ -1,6 +1,7 @@
 """Published models, each with the preprocessing and class names that its publisher gives."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from safetensors.torch import load_file
 
 from evo_attack.data.classes import Classes
 from evo_attack.data.image_format import ImageFormat
-from evo_attack.errors import InputError, import_extra, require_choice
+from evo_attack.errors import InputError, NoHead, import_extra, require_choice
 from evo_attack.models.demo_networks import DEMOS
 from evo_attack.models.model import Model
+from evo_attack.randomness import private_global_generators
 
 
 def load_demo(name: str) -> Model:
@@ -72,13 +74,26 @@ def load_hugging_face(name: str) -> Model:
         name, output_loading_info=True, trust_remote_code=False
     )
     if any(not key.endswith("num_batches_tracked") for key in loading["missing_keys"]):
-        raise InputError(f"{name} is not a trained image classifier: part of it has no weights.")
+        raise NoHead(f"{name} is not a trained image classifier: part of it has no weights.")
+    names = network.config.id2label
+    classes = Classes(names[index] for index in range(len(names)) if len(names) > 1)
+    return replace(_with_its_processor(network, name), classes=classes)
+
+
+def load_hugging_face_backbone(spec: str) -> Model:
+    """Its outputs are features."""
+    name, transformers = spec.removeprefix("hf:"), import_extra("transformers", "hf")
+    with private_global_generators(seed=0):
+        network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+    return replace(_with_its_processor(network, name), name=spec, output_key="last_hidden_state")
+
+
+def _with_its_processor(network: Any, name: str) -> Model:
+    transformers = import_extra("transformers", "hf")
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     image_format = _processor_format(processor, getattr(network.config, "num_channels", 3))
     mean, std = _processor_normalisation(processor, image_format)
-    names = network.config.id2label
-    classes = Classes(names[index] for index in range(len(names)) if len(names) > 1)
-    return Model(network.eval(), name, image_format, classes, mean=mean, std=std, outputs="logits")
+    return Model(network.eval(), name, image_format, mean=mean, std=std, outputs="logits")
 
 
 def _processor_format(processor: Any, channels: int) -> ImageFormat:

@@ -222,7 +222,10 @@ def read_description(path: Path) -> tuple[str, dict[str, Any]]:
         value = options.get(key)
         if isinstance(value, str) and (key != "class_names" or "," not in value):
             options[key] = value if value.isdecimal() else path.parent / Path(value).expanduser()
+    return spec_beside(path, spec), options
+
+
+def spec_beside(path: Path, spec: str) -> str:
+    """A spec that was written in this file, for use from any other folder."""
     file = spec.rpartition(":")[0] if ".py:" in spec else spec
-    if "://" not in spec and (path.parent / file).exists():
-        spec = str(path.parent / spec)
-    return spec, options
+    return str(path.parent / spec) if "://" not in spec and (path.parent / file).exists() else spec

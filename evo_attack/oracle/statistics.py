@@ -21,13 +21,15 @@ class QueryStats:
     varies: bool = False
     graded: bool = False
     shape: Sequence[int] | None = None
+    surrogate_passes: int = 0
+    surrogate_seconds: float = 0
 
     @property
     def answered(self) -> int:
         return self.sent - sum(self.overhead.values())
 
     def without_counts(self) -> "QueryStats":
-        return replace(self, sent=0, overhead={})
+        return replace(self, sent=0, overhead={}, surrogate_passes=0, surrogate_seconds=0)
 
     def then(self, later: "QueryStats") -> "QueryStats":
         return QueryStats(
@@ -38,6 +40,8 @@ class QueryStats:
             self.varies or later.varies,
             self.graded or later.graded,
             self.shape if later.shape is None else later.shape,
+            self.surrogate_passes + later.surrogate_passes,
+            self.surrogate_seconds + later.surrogate_seconds,
         )
 
     def about_model(self) -> dict[str, Any]:

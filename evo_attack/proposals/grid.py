@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+SATURATION = 3
+
 
 def shifted(images: Tensor, change: Tensor) -> Tensor:
     return images.short().add_(change).clamp_(0, 255).to(torch.uint8)
@@ -17,6 +19,12 @@ def blocked(images: Tensor) -> Tensor:
 def unit(changes: Tensor) -> Tensor:
     """Each at length 1, or 0 if it is nothing."""
     return F.normalize(changes.flatten(1), eps=1e-30).view_as(changes)
+
+
+def saturated(directions: Tensor) -> Tensor:
+    """Each within [-1, 1]. Only its weakest values fall short, since their signs are in doubt."""
+    typical = directions.abs().flatten(1).mean(1).view(-1, *[1] * (directions.ndim - 1))
+    return directions.div(typical).mul_(SATURATION).nan_to_num_(0).clamp_(-1, 1)
 
 
 def onto_sphere(images: Tensor, directions: Tensor, eps: Tensor | float, rounds: int = 6) -> Tensor:

@@ -50,6 +50,8 @@ def attack_chapter(folder: RunFolder) -> Chapter:
     ]
     if summary["fooled"]:
         verdict[1] += f" A success took a median of {summary['median_queries_to_fool']:,.0f}."
+    if summary["surrogates"]:
+        verdict[1] += f" The attacker had {' and '.join(summary['surrogates'])} to practise on."
     if summary["inconclusive"]:
         verdict.append(f"{summary['inconclusive']:,} more are inconclusive, so not robust.")
     statuses = Counter(row["status"] for row in rows)

@@ -25,10 +25,7 @@ from evo_attack.results.formatting import (
 from evo_attack.storage.folder import RunFolder
 
 MOST_PLOTS = 24
-_WORST_COLUMNS = (
-    "Threat", "Robust", "Inconclusive", "Fooled", "95% interval", "Gradients", "Queries", "Labels",
-    "Last",
-)  # fmt: skip
+_WORST_COLUMNS = ("Threat", "Robust", "Inconclusive", "Fooled", "95% interval")
 _TRIAL_COLUMNS = (
     "Threat", "Method", "Sees", "Fooled", "95% interval", "Median queries", "Inconclusive",
     "Errors",
@@ -76,9 +73,12 @@ def _tables(cases: list[Line], trials: list[Line], budget: str, suffix: str) -> 
     )
     bounds = Picture.of_plot(plots.success_against_bound(cases), "Success against the bound")
     skipped = dict.fromkeys(f"Skipped: {trial['skipped']}" for trial in trials if trial["skipped"])
-    worst_rows, trial_rows = list(map(_worst_row, cases)), list(map(_trial_row, trials))
+    with_surrogate = any(trial["sees"] == "surrogate" for trial in trials)
+    counts = [fooled_by_each(case, with_surrogate) for case in cases]
+    worst_rows = [_worst_row(case, fooled) for case, fooled in zip(cases, counts, strict=True)]
+    columns, trial_rows = [*_WORST_COLUMNS, *counts[0]], list(map(_trial_row, trials))
     return [
-        Section(f"Worst case{suffix}", meaning, _WORST_COLUMNS, worst_rows, [bounds]),
+        Section(f"Worst case{suffix}", meaning, columns, worst_rows, [bounds]),
         Section(f"Each method{suffix}", " ".join(skipped), _TRIAL_COLUMNS, trial_rows),
     ]
 
@@ -125,6 +125,7 @@ def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
         for case in own:
             ways = (
                 ("with gradients", "gradients"),
+                ("with a surrogate", "surrogate"),
                 (budget, "queries"),
                 ("by labels alone", "labels"),
             )
@@ -159,14 +160,14 @@ def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
         )
 
 
-def _worst_row(case: Line) -> list[str]:
+def _worst_row(case: Line, fooled: dict[str, str]) -> list[str]:
     return [
         case["threat"],
         share(case["robust"], case["judged"]),
         f"{case['inconclusive']:,}",
         share(case["fooled"], case["attacked"]),
         interval_text(case["success_interval"]),
-        *fooled_by_each(case),
+        *fooled.values(),
     ]
 
 

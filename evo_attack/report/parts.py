@@ -89,6 +89,8 @@ def command(
         option = f"--{name.replace('_', '-')}"
         if value is True:
             words.append(option)
+        elif name == "surrogate":
+            words += [f"{option}={spec}" for spec in value]
         elif value is not None and value is not False and name != "name":
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
             words.append(f"{option}={text}")

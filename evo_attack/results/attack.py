@@ -187,6 +187,8 @@ class Result(Rows, BaseResult):
         reads_classes: False if the criterion took the model's outputs as they are. Then
             `predicted` is -1, and `confidence` NaN.
         overhead: Images sent that gave no search an answer, by cause.
+        surrogate_passes: Images passed through surrogates, which are no queries. They took
+            `surrogate_seconds` of the run's `seconds`, summed over any workers.
         labelled: False where the model's own predictions stood in for labels.
         classes: The model's.
         fault: What is wrong with the model as a whole, if anything. No verdict on it stands.
@@ -203,6 +205,8 @@ class Result(Rows, BaseResult):
     mask: str | None
     settings: dict[str, Any]
     overhead: dict[str, int]
+    surrogate_passes: int
+    surrogate_seconds: float
     labelled: bool
     classes: Classes
     fault: Note | None
@@ -339,6 +343,7 @@ class Result(Rows, BaseResult):
             "queries": queries,
             "overhead": dict(self.overhead),
             "total_queries": queries + sum(self.overhead.values()),
+            **surrogate_figures([self]),
             "median_queries_to_fool": float(cost.quantile(0.5)) if fooled else None,
             "mean_queries_to_fool": mean_or_none(cost),
             "mean_confidence": mean_or_none(self.confidence[success]),
@@ -366,6 +371,15 @@ class Result(Rows, BaseResult):
             f"<Result: {summary['fooled']} of {summary['attacked']} fooled by "
             f"{self.method.threat} {within(summary)}{doubts}>"
         )
+
+
+def surrogate_figures(results: Sequence[Result]) -> dict[str, Any]:
+    names = (name for result in results for name in result.settings.get("surrogate", ()))
+    return {
+        "surrogates": list(dict.fromkeys(names)),
+        "surrogate_passes": sum(result.surrogate_passes for result in results),
+        "surrogate_seconds": round(sum(result.surrogate_seconds for result in results), 3),
+    }
 
 
 def mean_or_none(values: Tensor) -> float | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from evo_attack.methods.suites import Entry
-from evo_attack.results.attack import Detail, Result, Status
+from evo_attack.results.attack import Detail, Result, Status, surrogate_figures
 from evo_attack.results.base import BaseResult, Note, Table, as_table, summarised
 from evo_attack.results.formatting import wilson_interval
 from evo_attack.results.verdicts import first_that_holds
@@ -158,7 +158,8 @@ class WorstCase:
         correct = torch.stack([result.correct for result in results]).all(0) | success
         attacked, fooled = int((results[0].attacked | success).sum()), counts[Status.FOOLED]
         robust, judged = counts[Status.BUDGET_SPENT], figures["judged"]
-        groups = {"gradients": ["gradients"], "queries": ["scores", "labels"], "labels": ["labels"]}
+        groups = {name: [name] for name in ("gradients", "surrogate", "queries", "labels")}
+        groups["queries"] = ["scores", "labels"]
         by_group = {name: self.fooled(*sees) for name, sees in groups.items()}
         return {
             "model": self.first.model,
@@ -185,7 +186,7 @@ class WorstCase:
     def by_image(self) -> Iterator[dict[str, object]]:
         def title(trial: Trial) -> str:
             bound = f" under {trial.threat}" if trial in self.tighter else ""
-            return f"{trial.title} with {trial.sees}{bound}"
+            return f"{trial.title} with {'a ' * trial.entry.with_surrogate}{trial.sees}{bound}"
 
         first, trials = self.results[0], self.trials + self.last + self.tighter
         wins = [self.where([trial], Status.FOOLED).tolist() for trial in trials]
@@ -265,6 +266,7 @@ class Comparison(BaseResult):
             "queries": total - overhead.total(),
             "overhead": dict(overhead),
             "total_queries": total,
+            **surrogate_figures(results),
             "seconds": round(self.seconds, 3),
         }
 

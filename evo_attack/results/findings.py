@@ -13,6 +13,7 @@ from evo_attack.results.comparison import Trial, WorstCase, worst_cases
 # Searches are random, so a few images may go either way.
 _LEAST_IMAGES, _LEAST_SHARE = 3, 0.15
 _BY_NOTE = {
+    "surrogate_is_the_model": "a surrogate has its own weights, so that column is white-box too.",
     "answers_vary": "its answers to the same image vary, so a success needed most of its repeats.",
     "near_chance": "its clean accuracy is near chance. Check its class order and preprocessing.",
 }
@@ -49,7 +50,7 @@ def _clearly_more(ahead: Tensor, behind: Tensor, case: WorstCase) -> bool:
 def _masked_gradients(cases: list[WorstCase]) -> Iterator[Note]:
     beaten, zero = [], False
     for case in cases:
-        white, black = case.fooled("gradients"), case.fooled("scores", "labels")
+        white, black = case.fooled("gradients"), case.fooled("surrogate", "scores", "labels")
         flat = any(Detail.NO_GRADIENT in result.detail for result in case.results)
         zero |= flat
         if white is not None and black is not None:

@@ -26,10 +26,12 @@ def within(figures: Mapping[str, Any]) -> str:
     return f"within {f'{least:,} to ' if least < most else ''}{most:,} queries"
 
 
-def fooled_by_each(case: Mapping[str, Any]) -> list[str]:
-    """A worst case's counts: with gradients, by queries, by labels, and in the last search."""
-    keys = ("fooled_with_gradients", "fooled_with_queries", "fooled_with_labels", "fooled_last")
-    return ["not run" if case[key] is None else f"{case[key]:,}" for key in keys]
+def fooled_by_each(case: Mapping[str, Any], with_surrogate: bool) -> dict[str, str]:
+    """A worst case's counts, by what the attacker has, under their headings."""
+    views = ("gradients", *["surrogate"] * with_surrogate, "queries", "labels")
+    counts = {view.title(): case[f"fooled_with_{view}"] for view in views}
+    counts["Last search"] = case["fooled_last"]
+    return {name: "not run" if count is None else f"{count:,}" for name, count in counts.items()}
 
 
 def median_distance(summary: Mapping[str, Any]) -> str:
@@ -65,7 +67,11 @@ def labelled_with(name: str, confidence: str) -> str:
 def query_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     total = f"{summary['total_queries']:,} in {summary['seconds']:,.1f} s"
     overhead = summary["overhead"].items()
-    return [("Queries in all", total), *((f"Of those, {cause}", f"{n:,}") for cause, n in overhead)]
+    rows = [("Queries in all", total), *((f"Of those, {cause}", f"{n:,}") for cause, n in overhead)]
+    if surrogates := summary.get("surrogates"):
+        passes = f"{summary['surrogate_passes']:,} in {summary['surrogate_seconds']:,.1f} s"
+        rows += [("Surrogate", ", ".join(surrogates)), ("Surrogate passes, not queries", passes)]
+    return rows
 
 
 def also_fool(replay: Mapping[str, Any]) -> str:

@@ -113,6 +113,14 @@ def classes_left_out(rows: Rows, classes_given: int | None) -> list[Note]:
     ]
 
 
+def same_weights(surrogate: str) -> Note:
+    return Note(
+        f"The surrogate {surrogate} has the model's own weights, so these figures are those of an "
+        "attacker who has the model.",
+        "surrogate_is_the_model",
+    )
+
+
 def near_chance(correct: int, answered: int, classes: int) -> str | None:
     if answered < _FEWEST_TO_JUDGE or correct / answered > 1 / classes + 0.1:
         return None

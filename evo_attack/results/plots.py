@@ -115,12 +115,11 @@ def success_against_bound(cases: Lines) -> Plot:
     groups = [(case["model"], case["family"]) for case in cases]
     breaks = [place for place in range(1, len(cases)) if groups[place] != groups[place - 1]]
     places = np.insert(np.arange(len(cases), dtype=float), breaks, np.nan)
-    # Markers of three sizes, so that equal rates all show.
-    views = (
-        ("gradients", "with gradients", 11),
-        ("queries", "by queries", 7.5),
-        ("labels", "by labels alone", 4),
-    )
+    # Markers of several sizes, so that equal rates all show.
+    views = [("gradients", "with gradients", 11), ("queries", "by queries", 7.5)]
+    views.append(("labels", "by labels alone", 4))
+    if any(case["fooled_with_surrogate"] is not None for case in cases):
+        views.insert(1, ("surrogate", "with a surrogate", 9.3))
     for view, name, size in views:
         fooled = np.array([case[f"fooled_with_{view}"] for case in cases], dtype=float)
         rates = 100 * fooled / [max(case["attacked"], 1) for case in cases]

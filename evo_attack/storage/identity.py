@@ -3,6 +3,7 @@
 import dis
 import sys
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Real
@@ -46,6 +47,18 @@ def model_identity(model: Model) -> dict[str, Any]:
     identity = {key: value for key, value in model.describe().items() if key != "options"}
     key = "checksum" if isinstance(model.network, Backend) else "weights checksum"
     return identity | {key: network_checksum(model)}
+
+
+def surrogate_identity(model: Model) -> str:
+    """One line, since a refusal quotes it. Its class names decide how it is steered."""
+    described = repr([*model_identity(model).values(), model.class_names])
+    return f"{model.name}, checksum {zlib.crc32(described.encode(errors='replace'))}"
+
+
+def twins_among(surrogates: Sequence[Model], model: Model) -> list[str]:
+    """The names of those that have the model's own weights."""
+    weights = bool(surrogates) and has_known_weights(model) and network_checksum(model)
+    return [own.name for own in surrogates if weights and network_checksum(own) == weights]
 
 
 def network_checksum(model: Model) -> int | str:

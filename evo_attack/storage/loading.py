@@ -116,6 +116,8 @@ def _attack(folder: RunFolder, record: Record) -> Result:
             key: summary[key]
             for key in ("criterion", "reads_classes", "mask", "overhead", "labelled")
         },
+        surrogate_passes=summary["surrogate_passes"],
+        surrogate_seconds=summary["surrogate_seconds"],
         classes=_classes(record, lines, ("label", "target", "clean_predicted", "predicted")),
         fault=Note(summary["fault"], "one_class") if summary.get("fault") else None,
         history=history,
@@ -186,6 +188,8 @@ def _comparison(folder: RunFolder, record: Record) -> Comparison:
     summary, trials = record["summary"], []
     suite = record["identity"]["comparison"]
     entries = [Entry(restored(method), labels_only) for method, labels_only in suite["methods"]]
+    for place in suite["with_surrogate"]:
+        entries[place] = entries[place]._replace(with_surrogate=True)
     entries *= len(suite["models"])
     entries += [Entry(restored(method), last=True) for method in record.get("last_searches", ())]
     for line, entry in zip(summary["trials"], entries, strict=True):

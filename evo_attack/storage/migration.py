@@ -13,18 +13,20 @@ def completed(record: dict[str, Any]) -> dict[str, Any]:
     """A run that does not name a setting had its old value, and must not pass for any other."""
     identity, summary = record.get("identity", {}), record.get("summary")
     _fill(identity.get("settings"), mask=None, criterion=None, starts=None)
-    _fill(identity.get("comparison"), last_budget=0)
+    _fill(identity.get("settings"), surrogate=[], surrogate_passes=None)
+    _fill(identity.get("comparison"), last_budget=0, with_surrogate=[])
     listed = [method for method, _ in identity.get("comparison", {}).get("methods", [])]
     for method in (identity.get("method", {}), *listed):
         _fill(method, **_ADDED_TO_METHODS.get(method.get("name"), {}))
     if summary and record["kind"] in ("attack", "comparison"):
         _fill(summary, criterion=None, mask=None, reads_classes=True)
+        _fill(summary, surrogates=[], surrogate_passes=0, surrogate_seconds=0)
     if summary and record["kind"] == "attack":
         _fill(summary, median_distance=None, distance_by_queries=None)
     if summary and record["kind"] == "comparison":
         _fill(summary, last_budget=None)
         for case in summary["worst_case"]:
-            _fill(case, fooled_last=None)
+            _fill(case, fooled_last=None, fooled_with_surrogate=None)
         for trial in summary["trials"]:
             _fill(trial, last_search=False)
     if record.get("kind") == "training":

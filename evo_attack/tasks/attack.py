@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -41,11 +41,16 @@ from evo_attack.storage.identity import (
     images_identity,
     model_identity,
     own_code_identity,
+    surrogate_identity,
+    twins_among,
 )
 from evo_attack.storage.journal import recorder_for, sent_by_unfinished_jobs
 from evo_attack.storage.probes import check_same_model
 from evo_attack.tasks.attack_unit import Unit
 from evo_attack.tasks.starts import NO_STARTS, Starts, UnitStarts
+
+SURROGATE_PASSES = {False: 2, True: 8}
+"""By whether the model is behind a URL, where a query is worth more local work."""
 
 
 def searches_that_fit(shape: Shape, device: torch.device) -> int:
@@ -80,6 +85,7 @@ class AttackRun:
         engine: EngineSettings,
         progress: OnProgress | None,
         starts: ImageSource | None = None,
+        surrogates: Sequence[Model] = (),
     ) -> None:
         check_size(source.shape)
         method.check(source.shape)
@@ -89,7 +95,9 @@ class AttackRun:
             raise method.lacks_gradients(f"{model.name} gives none")
         if method.needs_gradients and settings.access != "scores":
             raise method.lacks_gradients(f"access={settings.access!r} hides them")
-        self.model, self.source, self.method = model, source, method
+        if surrogates and settings.surrogate_passes is None:
+            settings = replace(settings, surrogate_passes=SURROGATE_PASSES[model.remote])
+        self.model, self.source, self.method, self.surrogates = model, source, method, surrogates
         self.settings, self.engine, self.progress = settings, engine, progress
         if settings.confidence is not None and not isinstance(criterion, TopClass):
             raise InputError(
@@ -121,6 +129,7 @@ class AttackRun:
             not (self.method.built_in and (named or (criterion.built_in and criterion.option)))
             or (self.mask is not None and self.mask.option is None)
             or (self.starts.given and self.starts.source.origin is None)
+            or any(own.options or own.name != own.spec for own in self.surrogates)
             or isinstance(self.targets.describe(), list)
         )
 
@@ -132,6 +141,7 @@ class AttackRun:
             "criterion": None if usual else criterion.describe(),
             "mask": None if pixels is None else f"checksum {checksum(pixels)}",
             "starts": images_identity(self.starts.source) if self.starts.given else None,
+            "surrogate": [surrogate_identity(own) for own in self.surrogates],
             **own_code_identity(self.method, self.method.threat, criterion),
         }
 
@@ -143,7 +153,7 @@ class AttackRun:
     @torch.inference_mode(False)
     def run(self, folder: RunFolder | None, customise: Customise | None) -> Result:
         began = time.perf_counter()
-        with open_executor(self.model, self.engine) as executor:
+        with open_executor(self.model, self.engine, self.surrogates) as executor:
             self.unit_size, self.group_size = self._sizes(executor.device)
             used = self._begin(folder, executor.device, customise)
             self.choose_images()
@@ -207,6 +217,8 @@ class AttackRun:
             mask=str(self.mask) if self.mask else None,
             settings=used,
             overhead=store.stats.overhead,
+            surrogate_passes=store.stats.surrogate_passes,
+            surrogate_seconds=store.stats.surrogate_seconds,
             labelled=self._labelled,
             classes=classes,
             fault=fault,
@@ -216,6 +228,7 @@ class AttackRun:
                     rows, store.stats, self.model.outputs == "auto" and criterion.reads_kind
                 ),
                 *filter(None, [fault]),
+                *map(notes.same_weights, twins_among(self.surrogates, self.model)),
                 *notes.classes_left_out(
                     rows, self.source.classes_given if criterion.reads_classes else None
                 ),
@@ -239,6 +252,7 @@ class AttackRun:
         used = asdict(self.engine) | decisive | {"device": str(device)}
         used |= {"criterion": self.criterion.option, "mask": self.mask and self.mask.option}
         used["starts"] = self.starts.source.origin if self.starts.given else None
+        used["surrogate"] = [surrogate.name for surrogate in self.surrogates]
         if not isinstance(self.criterion, TopClass) and not self.criterion.option:
             used["criterion"] = self.criterion.describe()
         used["batch_size"] = batch_size_for(self.model, self.source.shape, device, self.engine)

@@ -22,6 +22,7 @@ from evo_attack.methods.base import Method
 from evo_attack.oracle.condensing import FEW_CLASSES
 from evo_attack.oracle.counting import Oracle
 from evo_attack.oracle.statistics import QueryStats
+from evo_attack.oracle.surrogates import Surrogates, open_surrogates
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results import notes, verdicts
 from evo_attack.results.attack import Detail, Rows, Status
@@ -64,15 +65,22 @@ class Unit:
     accuracy: Accuracy
 
     def __call__(self, context: JobContext) -> FinishedUnit:
-        with private_global_generators(derived_seed(self.settings.seed, self.number, 1)):
-            return _Searches(self, context).run()
+        session, shape = context.session, shape_of(self.images)
+        passes = self.settings.surrogate_passes or 0
+        with (
+            private_global_generators(derived_seed(self.settings.seed, self.number, 1)),
+            # Afresh for each unit, so that a resumed run does the same arithmetic.
+            open_surrogates(context.surrogates, session, shape, passes) as surrogates,
+        ):
+            return _Searches(self, context, surrogates).run()
 
 
 class _Searches:
     """A unit under way. It asks about the clean images first, to look before the budget goes."""
 
-    def __init__(self, unit: Unit, context: JobContext) -> None:
+    def __init__(self, unit: Unit, context: JobContext, surrogates: Surrogates) -> None:
         self.unit, self.context, settings = unit, context, unit.settings
+        self.surrogates = surrogates
         oracle = self.oracle = Oracle(
             context.session,
             shape_of(unit.images),
@@ -135,7 +143,7 @@ class _Searches:
             adversarial=torch.cat(self.adversarial),
             history=self.history,
             probes=self.probes,
-            stats=oracle.stats(),
+            stats=oracle.stats().then(self.surrogates.stats()),
             accuracy=accuracy,
             failure=self.failure,
         )
@@ -202,6 +210,7 @@ class _Searches:
             (self.right & ~self.is_target).nonzero()[:, 0],
             threat=unit.method.threat, shrink=unit.method.shrink,
             gradients=unit.method.needs_gradients, find_starts=partial(self._starts, images),
+            surrogates=self.surrogates,
         )  # fmt: skip
 
     def _starts(self, images: Tensor, rows: Tensor, goal: Goal, needed: bool) -> Tensor:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 from evo_attack.criteria import Criterion, TargetClass
@@ -15,12 +15,14 @@ from evo_attack.executors.progress import OnProgress, Progress, announce
 from evo_attack.methods.suites import Entry, Suite
 from evo_attack.methods.with_gradients import UniversalPatch
 from evo_attack.models.model import Model
+from evo_attack.models.surrogates import load_surrogates
 from evo_attack.results.base import Note
 from evo_attack.results.comparison import CUT_OFF, Comparison, Trial, worst_cases
 from evo_attack.results.findings import find_faults
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.storage.attack_store import sent_so_far
 from evo_attack.storage.folder import RunFolder, file_stem, run_folder
+from evo_attack.storage.identity import surrogate_identity
 from evo_attack.tasks.attack import AttackRun
 from evo_attack.tasks.last_search import LastSearchRun
 from evo_attack.tasks.starts import open_starts
@@ -40,6 +42,7 @@ class CompareRun:
         engine: EngineSettings,
         progress: OnProgress | None,
         starts: Any = None,
+        surrogate: Any = None,
     ) -> None:
         target = criterion.target if isinstance(criterion, TargetClass) else None
         if isinstance(target, str) and target == "all":
@@ -53,6 +56,8 @@ class CompareRun:
                 entry.method.check(source.shape)
         self.subjects, self.suite, self.criterion, self.mask = subjects, suite, criterion, mask
         self.starts, self.needs_python = starts, False
+        shapes = dict.fromkeys(source.shape for _, source in subjects)
+        self.surrogates = {shape: load_surrogates(surrogate, shape) for shape in shapes}
         self.settings, self.engine, self.progress = settings, engine, progress
         self.trials: list[Trial] = []
         # By part: why it was skipped, and what finding that out has cost.
@@ -62,14 +67,18 @@ class CompareRun:
         """`given` is what else the record needs for the run to be repeated."""
         began, names = time.perf_counter(), [model.name for model, _ in self.subjects]
         if folder:
+            used = chain.from_iterable(self.surrogates.values())
             methods = [[entry.method.describe(), entry.labels_only] for entry in self.suite.entries]
             folder.begin(
                 comparison={
                     "models": names,
                     "methods": methods,
                     "last_budget": self.suite.last_budget,
+                    "with_surrogate": [
+                        at for at, entry in enumerate(self.suite.entries) if entry.with_surrogate
+                    ],
                 },
-                settings=asdict(self.settings),
+                settings=asdict(self.settings) | {"surrogate": list(map(surrogate_identity, used))},
             )
             self._skipped = folder.record().get("skipped", {})
         names = [f"{n} ({at})" if names.count(n) > 1 else n for at, n in enumerate(names, 1)]
@@ -145,6 +154,8 @@ class CompareRun:
             return replace(trial, skipped=Note(reason, "unsupported"), sent=wasted)
         if entry.labels_only:
             settings = replace(settings, access="label", confidence=None)
+        if not entry.with_surrogate:
+            settings = replace(settings, surrogate_passes=None)
         if entry.last:  # with the same seed it would begin by repeating the first search
             settings = replace(settings, budget=self.suite.last_budget, seed=settings.seed + 1)
         if settings.max_queries is not None:
@@ -173,6 +184,7 @@ class CompareRun:
                 self.engine,
                 report,
                 open_starts(self.starts, model),
+                self.surrogates[source.shape] if entry.with_surrogate else (),
             )
             run.shares_max_queries = True
             self.needs_python |= run.needs_python
@@ -212,6 +224,7 @@ class CompareRun:
         )
         used = next(trial.result.settings for trial in self.trials if trial.result)
         given = given | {key: used.get(key) for key in ("criterion", "mask", "starts")}
+        given["surrogate"] = comparison.summary()["surrogates"]
         lines = [line for case in worst_cases(self.trials) for line in case.by_image()]
         folder.write_rows(lines, "worst-case.csv")
         folder.update(

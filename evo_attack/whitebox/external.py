@@ -12,7 +12,8 @@ from evo_attack.errors import InputError, QueriesExhausted, Unsupported
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.counting import Score
-from evo_attack.whitebox.gradients import NEEDS_GRADIENTS, usable_gradient, with_graph
+from evo_attack.oracle.gradients import with_graph
+from evo_attack.whitebox.gradients import NEEDS_GRADIENTS, usable_gradient
 
 Attack = Callable[[nn.Module, Tensor, Goal], Tensor]
 STRETCHES = (1, 1.25, 2, 16)

@@ -14,8 +14,8 @@ from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import integers, uniform
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.counting import Oracle
+from evo_attack.oracle.gradients import differentiate
 from evo_attack.proposals.places import patch_places
-from evo_attack.whitebox.gradients import differentiate
 
 GREATEST_TURN = math.radians(22.5)
 LIGHTING = 0.1

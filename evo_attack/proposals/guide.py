@@ -1,0 +1,123 @@
+"""Surrogates as a source of mutations. Their gradients propose, and the victim's answers select."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.operators import normal
+from evo_attack.evolve.search import PerSearch
+from evo_attack.oracle.surrogates import Surrogate
+from evo_attack.proposals.choices import Choices
+from evo_attack.proposals.grid import unit
+from evo_attack.proposals.heads import Head
+from evo_attack.proposals.views import Views
+
+BLIND = -1
+EXACT, DISTORTED, EXPLORING = range(3)
+"""A gradient is of the goal on the image itself, which suits a close relative of the victim; of
+the goal on distorted views; or of random weights on the outputs, on such views."""
+MANNERS = (EXACT, DISTORTED, DISTORTED, EXPLORING)
+STEPS = (0.07, 0.14, 0.28, 0.7)
+TRANSFER_STEPS = {DISTORTED: 16, EXACT: 8}
+Realise = Callable[[Tensor], Tensor]
+"""Maps a direction for each search to the images, in levels, that follow it within the threat."""
+
+
+class Guide(PerSearch):
+    """Draws the source of each child, blind or one of the surrogates, by what each has gained.
+
+    Attributes:
+        guided: (searches, offspring) the latest children that a surrogate is to propose.
+        step: (searches, offspring) how far each is to move, as a share of its parent's change.
+    """
+
+    per_search = ("sources", "manners")
+
+    def __init__(self, evaluator: AttackEvaluator, manners: Sequence[int] = ()) -> None:
+        self._evaluator, self._generator = evaluator, evaluator.generator
+        self._surrogates, self._passes = evaluator.surrogates.members, evaluator.surrogates.passes
+        self._heads = [Head(evaluator, own.places, self._clean(own)) for own in self._surrogates]
+        searches, sources = len(evaluator.active), range(BLIND, len(self._surrogates))
+        self.sources = Choices(searches, [sources], self._generator)
+        self.manners = Choices(searches, [manners or MANNERS, STEPS], self._generator)
+
+    def transfer(self, realise: Realise, manner: int = DISTORTED) -> Tensor:
+        """A direction for each search, from the surrogates alone.
+
+        It is the sum of their gradients, each taken where the sum so far leads.
+        """
+        rows = self._evaluator.active
+        images = self._evaluator.originals
+        total, manners = (
+            torch.zeros_like(images, dtype=torch.float32),
+            torch.full_like(rows, manner),
+        )
+        steps = TRANSFER_STEPS[manner] * (self._passes if manner == DISTORTED else 1)
+        for step in range(max(steps, len(self._surrogates))):
+            images = realise(total) if step else images
+            total += self._gradients(step % len(self._surrogates), images, rows, manners, passes=1)
+        return unit(total)
+
+    def draw(self, offspring: int) -> Tensor:
+        """Choose for the next children, and return `guided`."""
+        self._source = self.sources.draw(offspring)[:, :, 0]
+        self._manner, self.step = self.manners.draw(offspring).unbind(2)
+        self.guided = self._source != BLIND
+        return self.guided
+
+    def directions(self, parents: Tensor, wanted: Tensor | bool = True) -> Tensor:
+        """(searches, offspring, C, H, W) of length 1 for the guided children, and 0 for the rest.
+
+        `parents` are in levels. Children that are not `wanted` count as blind from here on.
+        """
+        self.guided = self.guided & wanted
+        directions = self.step.new_zeros(*self.guided.shape, *parents.shape[1:])
+        for source in range(len(self._surrogates)):
+            search, child = (self.guided & (self._source == source)).nonzero().unbind(1)
+            if len(search):
+                rows, manners = self._evaluator.active[search], self._manner[search, child]
+                directions[search, child] = self._gradients(
+                    source, parents[search], rows, manners, self._passes
+                )
+        return directions
+
+    @property
+    def towards_goal(self) -> Tensor:
+        """The guided children whose direction is meant to gain, where its opposite would not."""
+        return self.guided & (self._manner != EXPLORING)
+
+    def learn(self, gains: Tensor, known: Tensor) -> None:
+        """(searches, offspring) gains of the latest children: 0 or more, on any scale."""
+        self.sources.learn(gains * known, known)
+        self.manners.learn(gains * (known & self.guided), known & self.guided)
+
+    def _gradients(
+        self, source: int, images: Tensor, rows: Tensor, manners: Tensor, passes: int
+    ) -> Tensor:
+        surrogate, head = self._surrogates[source], self._heads[source]
+        random = normal(self._generator, len(rows), head.outputs)
+        weights = random.where((manners == EXPLORING)[:, None], head.weights(rows))
+        total, distorted = torch.zeros_like(images, dtype=torch.float32), manners != EXACT
+        places = torch.arange(len(rows), device=rows.device)
+        for turn in range(passes):
+            # An exact gradient would be the same again.
+            places = places[distorted] if turn == 1 else places
+            for part in places.split(surrogate.chunk_size) if len(places) else ():
+                views = self._views(surrogate, distorted[part])
+                gradients = surrogate.gradient(views.of(images[part] / 255), weights[part])
+                total[part] += unit(views.back(gradients))
+        mask = self._evaluator.masks_of(rows)
+        return unit(total if mask is None else total.mul_(mask))
+
+    def _clean(self, surrogate: Surrogate) -> Tensor:
+        parts = []
+        for images in self._evaluator.images.split(surrogate.chunk_size):
+            views = self._views(surrogate, images.new_zeros(len(images)))
+            parts.append(surrogate.scores(views.of(images / 255)))
+        return torch.cat(parts)
+
+    def _views(self, surrogate: Surrogate, distorted: Tensor) -> Views:
+        shape = self._evaluator.oracle.shape
+        return Views(shape, surrogate.shape, distorted.float(), self._generator)

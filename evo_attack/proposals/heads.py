@@ -1,0 +1,71 @@
+"""What to ask of a surrogate, whose outputs need not be the victim's classes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from evo_attack.data.classes import NONE
+from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.oracle.answers import ABSENT
+
+SHARP, BROAD = 1, 1
+
+
+class Head:
+    """Turns the slopes of the goal in the victim's scores into weights on a surrogate's outputs.
+
+    A class that the surrogate has goes to its own output. Any other goes to its prototype: what
+    the surrogate makes of the unit's images that the victim puts in that class.
+    """
+
+    def __init__(self, evaluator: AttackEvaluator, places: list[int], clean: Tensor) -> None:
+        """`places` are the surrogate's, and `clean` its scores for all of the unit's rows."""
+        self._evaluator, self.outputs = evaluator, clean.shape[1]
+        outputs = self._outputs_by_class(places, clean)
+        self._unmatched = outputs == NONE
+        self._classes = outputs.new_full((self.outputs + 1,), NONE)
+        order = torch.arange(len(outputs), device=outputs.device)
+        self._classes.scatter_reduce_(0, outputs % (self.outputs + 1), order, "amax")
+        self._classes = self._classes[:-1]
+        self._guesses = clean.log_softmax(1)[:, outputs].masked_fill_(self._unmatched, ABSENT)
+
+        centred = F.normalize(clean - clean.mean(1, keepdim=True))
+        features = SHARP * F.normalize(clean.softmax(1) - 1 / self.outputs) + BROAD * centred
+        # Among few images, much of their mean is each one's own.
+        self._features = F.normalize(features - features.sum(0) / (len(features) + 2))
+        self._predicted = predicted = evaluator.clean.predicted
+        self._shares = (predicted != NONE) / (predicted[:, None] == predicted).sum(1)
+
+    def _outputs_by_class(self, places: list[int], clean: Tensor) -> Tensor:
+        """By name; or else by number, if the two are as wide and mostly agree on the originals."""
+        answers, device = self._evaluator.clean, clean.device
+        classes = answers.scores.shape[1]
+        if classes == self.outputs and 2 * sum(place != NONE for place in places) < classes:
+            agreement = (clean.argmax(1) == answers.predicted).float().mean()
+            if not answers.of_classes or agreement >= 0.5:
+                return torch.arange(classes, device=device)
+        fitting = len(places) == classes and max(places) < self.outputs
+        return torch.tensor(places if fitting else [NONE] * classes, device=device)
+
+    def weights(self, rows: Tensor) -> Tensor:
+        """(rows, outputs)."""
+        slopes = self._slopes(rows)
+        by_name = slopes[:, self._classes] * (self._classes != NONE)
+        by_example = (slopes * self._unmatched)[:, self._predicted].mul_(self._shares)
+        # With no output to push down, an image is led away from its own features.
+        away = (slopes.clamp(max=0) * ~self._unmatched).amin(1, keepdim=True) == 0
+        return (by_example @ self._features).add_(by_name).sub_(self._features[rows] * away)
+
+    def _slopes(self, rows: Tensor) -> Tensor:
+        """At the best answer so far. The surrogate ranks the classes that it hides."""
+        evaluator = self._evaluator
+        assert evaluator.best_answers is not None
+        scores = evaluator.best_answers.scores[rows]
+        if evaluator.clean.normalised:
+            scores = scores + self._guesses[rows] * (scores <= ABSENT + 1e-3)
+        with torch.enable_grad():
+            loss = evaluator.goals[rows].loss(scores.requires_grad_()).sum()
+            if not loss.requires_grad:
+                return torch.zeros_like(scores, dtype=torch.float32)
+            slopes = torch.autograd.grad(loss, scores, materialize_grads=True)[0]
+        return F.normalize(slopes.float().nan_to_num_(0, 0, 0), p=torch.inf)
