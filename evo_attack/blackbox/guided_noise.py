@@ -12,6 +12,7 @@ from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import offspring_count, pick
 from evo_attack.evolve.search import AttackSearch
+from evo_attack.oracle.condensing import FEW_CLASSES
 from evo_attack.proposals.choices import Choices
 from evo_attack.proposals.slopes import Slopes
 from evo_attack.proposals.strokes import Strokes
@@ -49,8 +50,10 @@ class GuidedNoise(AttackSearch):
     def __init__(self, evaluator: AttackEvaluator) -> None:
         super().__init__(evaluator)
         evaluator.projects = False
-        if evaluator.goals.by_top_class and evaluator.goals.criterion.built_in:
-            evaluator.measure = Goal.loss  # in which every near rival counts
+        goals, few = evaluator.goals, evaluator.oracle.classes <= FEW_CLASSES
+        if goals.by_top_class and goals.criterion.built_in and few:
+            # In it every near rival counts. Among many classes, far ones would drown the nearest.
+            evaluator.measure = Goal.loss
         self.originals = self.parent = evaluator.originals
         self.strokes = Strokes(self.searches, self.shape, self.generator, mask=evaluator.mask)
         self.choices = Choices(self.searches, self.settings, self.generator)
@@ -141,19 +144,21 @@ class GuidedNoise(AttackSearch):
             self.strokes.learn(genes, self.rewards(changes, surprises), blind)
             blind = blind & comparable
             self.choices.learn(changes.clamp(min=0).mul_(blind), blind)
+        # The blind moves keep their own schedule, so that they lose little to a useless surrogate.
+        ageing = 0 if self.steps and self.steps.before_any_blind_child else offspring
         best_fitness, best = fitness.max(1)
         # Ties are kept, to drift across scores that are flat or rounded.
         wins = best_fitness >= self.to_beat.clamp(min=-1e38)
         before = self.parent
         self.parent = pick(self.children, best).where(wins.view(-1, 1, 1, 1), before)
         if self.steps:
-            after = self.direction_after(self.steps.direction, before)
-            self.steps.update(changes, comparable, best, wins, after)
+            self.steps.learn(changes, comparable, self.fitness - self.clean)
+            self.steps.select(best, wins, self.direction_after(self.steps.direction, before))
         self.fitness = best_fitness.where(wins, self.fitness)
         self.to_beat = self.to_beat.maximum(best_fitness)
-        self.age += offspring
-        self.queries += offspring
-        if self.queries % FIRST_CHECK < offspring:
+        self.age += ageing
+        self.queries += ageing
+        if self.queries % FIRST_CHECK < ageing:
             self._restart_where_stalled()
 
     def _restart_where_stalled(self) -> None:

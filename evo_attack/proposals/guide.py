@@ -1,6 +1,7 @@
 """Surrogates as a source of mutations. Their gradients propose, and the victim's answers select."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,9 +21,26 @@ EXACT, DISTORTED, EXPLORING = range(3)
 the goal on distorted views; or of random weights on the outputs, on such views."""
 MANNERS = (EXACT, DISTORTED, DISTORTED, EXPLORING)
 STEPS = (0.07, 0.14, 0.28, 0.7)
-TRANSFER_STEPS = {DISTORTED: 16, EXACT: 8}
+STEPS_PER_PASS, EXACT_STEPS = 12, 8
+"""Of a transfer: for each pass that a query is worth, and in all if the gradients are exact."""
 Realise = Callable[[Tensor], Tensor]
 """Maps a direction for each search to the images, in levels, that follow it within the threat."""
+
+
+class Transfer(NamedTuple):
+    """How a change is found on the surrogates alone.
+
+    Attributes:
+        passed_over: It aims at the nearest wrong class but so many.
+        inheriting: The weight of the parent's direction, beside that of all the new gradients.
+    """
+
+    exact: bool = False
+    passed_over: int = 0
+    inheriting: float = 0
+
+
+FRESH, EVERY = Transfer(), slice(None)
 
 
 class Guide(PerSearch):
@@ -43,21 +61,29 @@ class Guide(PerSearch):
         self.sources = Choices(searches, [sources], self._generator)
         self.manners = Choices(searches, [manners or MANNERS, STEPS], self._generator)
 
-    def transfer(self, realise: Realise, manner: int = DISTORTED) -> Tensor:
-        """A direction for each search, from the surrogates alone.
+    def transfer(
+        self,
+        realise: Realise,
+        how: Transfer = FRESH,
+        searches: Tensor | slice = EVERY,
+        parents: Tensor | None = None,
+    ) -> Tensor:
+        """A direction of length 1 for each of these searches, from the surrogates alone.
 
-        It is the sum of their gradients, each taken where the sum so far leads.
+        It is the sum of their gradients, each taken where the sum so far leads. `parents` are
+        the directions from which it may inherit.
         """
-        rows = self._evaluator.active
-        images = self._evaluator.originals
-        total, manners = (
-            torch.zeros_like(images, dtype=torch.float32),
-            torch.full_like(rows, manner),
-        )
-        steps = TRANSFER_STEPS[manner] * (self._passes if manner == DISTORTED else 1)
-        for step in range(max(steps, len(self._surrogates))):
+        rows, sources = self._evaluator.active[searches], len(self._surrogates)
+        steps = max(sources, EXACT_STEPS if how.exact else STEPS_PER_PASS * self._passes)
+        images = self._evaluator.images[rows]
+        total = torch.zeros_like(images, dtype=torch.float32)
+        if parents is not None and how.inheriting:
+            # Gradients are nearly at right angles, so their sum grows as the root of their number.
+            images = realise(total.add_(parents, alpha=how.inheriting * steps**0.5))
+        manners = torch.full_like(rows, EXACT if how.exact else DISTORTED)
+        for step in range(steps):
             images = realise(total) if step else images
-            total += self._gradients(step % len(self._surrogates), images, rows, manners, passes=1)
+            total += self._gradients(step % sources, images, rows, manners, 1, how.passed_over)
         return unit(total)
 
     def draw(self, offspring: int) -> Tensor:
@@ -94,11 +120,17 @@ class Guide(PerSearch):
         self.manners.learn(gains * (known & self.guided), known & self.guided)
 
     def _gradients(
-        self, source: int, images: Tensor, rows: Tensor, manners: Tensor, passes: int
+        self,
+        source: int,
+        images: Tensor,
+        rows: Tensor,
+        manners: Tensor,
+        passes: int,
+        passed_over: int = 0,
     ) -> Tensor:
         surrogate, head = self._surrogates[source], self._heads[source]
         random = normal(self._generator, len(rows), head.outputs)
-        weights = random.where((manners == EXPLORING)[:, None], head.weights(rows))
+        weights = random.where((manners == EXPLORING)[:, None], head.weights(rows, passed_over))
         total, distorted = torch.zeros_like(images, dtype=torch.float32), manners != EXACT
         places = torch.arange(len(rows), device=rows.device)
         for turn in range(passes):
