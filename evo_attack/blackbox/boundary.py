@@ -36,6 +36,8 @@ AREA_HALF_LIFE = 60
 INHERITING, OWN_WAVE = 0.8, 0.15
 """The shares of strokes that take a proven wave, if there are many searches, and their own."""
 DETUNING = 0.015
+GUIDED_BONUS = 0.3
+"""A surrogate's child tends to fool with more to spare, which its label does not show."""
 WAVE = slice(DOWN, TEXTURE + 1)
 
 
@@ -195,7 +197,7 @@ class BoundarySearch(AttackSearch):
         surplus = ((fooled.float() - SUCCESS_RATE) * moved).sum(1).view_as(self.turn)
         self.turn = (self.turn * surplus.mul_(ADAPTATION).exp_()).clamp_(LEAST_TURN, MOST_TURN)
         if self.guide:
-            self.guide.learn(gains, moved)
+            self.guide.learn(gains * (1 + GUIDED_BONUS * self.guide.guided), moved)
         rivals = (self.open & ~opening.closing & ~opening.lost)[:, :, 0] & fitness.isfinite()
         moved = moved & ~self.guided[:, :, 0]
         self.strokes.learn(self.drawn, fooled.float(), moved | rivals)

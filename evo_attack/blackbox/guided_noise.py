@@ -102,9 +102,10 @@ class GuidedNoise(AttackSearch):
         genes = self.genes(self.choices.draw(offspring))
         if self.steps is None:
             return genes
-        return torch.cat(
-            [genes, self.steps.propose(self.parent, self.bound, offspring)[..., None]], 2
-        )
+        # After a restart, surrogates would lead straight back to the optimum that it has left.
+        wanted = (self.age >= min(self.queries, FIRST_CHECK))[:, None]
+        proposed = self.steps.propose(self.parent, self.bound, offspring, wanted)
+        return torch.cat([genes, proposed[..., None]], 2)
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         """With surrogates, a last gene names the image that they have proposed; or it is -1."""
@@ -137,10 +138,11 @@ class GuidedNoise(AttackSearch):
         steps = self.children.flatten(2).float().sub_(self.parent.flatten(1)[:, None].float())
         fade = (1 - FADE * FADE_HALF_LIFE / (self.age + FADE_HALF_LIFE)).pow_(offspring)
         self.slopes.mean.mul_(fade.view(-1, 1, 1, 1))
-        surprises = self.slopes.learn(steps, changes, known, self.strokes.likely_slopes())
+        # Steps along a surrogate's gradients would mislead the estimate about frequencies.
+        blind = known if self.steps is None else known & ~self.steps.guided
+        surprises = self.slopes.learn(steps, changes, blind, self.strokes.likely_slopes())
         comparable = known & (self.to_beat > -torch.inf)[:, None]
         if self.queries:
-            blind = known if self.steps is None else known & ~self.steps.guided
             self.strokes.learn(genes, self.rewards(changes, surprises), blind)
             blind = blind & comparable
             self.choices.learn(changes.clamp(min=0).mul_(blind), blind)
@@ -152,7 +154,7 @@ class GuidedNoise(AttackSearch):
         before = self.parent
         self.parent = pick(self.children, best).where(wins.view(-1, 1, 1, 1), before)
         if self.steps:
-            self.steps.learn(changes, comparable, self.fitness - self.clean)
+            self.steps.learn(changes, comparable, self.fitness, self.clean)
             self.steps.select(best, wins, self.direction_after(self.steps.direction, before))
         self.fitness = best_fitness.where(wins, self.fitness)
         self.to_beat = self.to_beat.maximum(best_fitness)

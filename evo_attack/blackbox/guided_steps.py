@@ -26,6 +26,11 @@ OPENING = (
 BLIND_TRIAL = OPENING.index(None)
 TRUSTING_ALL = 0.65
 """If a transfer was ahead in this share of the searches, the others were only unlucky."""
+LEAST_PACE = 0.002
+"""The share of the way left that a surrogate must gain per query beyond the blind moves. Its fine
+steps would otherwise go on polishing an optimum which only a large move can leave."""
+CREDIT_GENERATIONS, MOST_CREDIT = 100, 2.5
+"""Blind gains count for more with time, since their answers also build the estimate of slopes."""
 FOLLOWING, MEMORY, RMS_RATE = 0.5, 0.7, 0.15
 Follow = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Maps (N, C, H, W) originals and directions, and (N,) bounds, to uint8 images."""
@@ -55,15 +60,16 @@ class GuidedSteps(PerSearch):
     def before_any_blind_child(self) -> bool:
         return self.generation < BLIND_TRIAL
 
-    def propose(self, parents: Tensor, bounds: Tensor, offspring: int) -> Tensor:
+    def propose(self, parents: Tensor, bounds: Tensor, offspring: int, wanted: Tensor) -> Tensor:
         """(searches, offspring) the place of each child in `images`, or -1 if it is to be blind."""
         originals = self._evaluator.originals
         if self.generation < len(OPENING):
             self.guided = self.trusted.expand(-1, offspring) & (self.generation != BLIND_TRIAL)
             self._aims = self._transferred(bounds)[:, None].expand(-1, offspring, -1, -1, -1)
         else:
-            self.guided = self.guide.draw(offspring)
-            self._steps = self.guide.directions(parents).mul_(_each(self.guide.step))
+            self.guide.draw(offspring)
+            self._steps = self.guide.directions(parents, wanted).mul_(_each(self.guide.step))
+            self.guided = self.guide.guided
             self._aims = self._steps + (self.direction + self.pending)[:, None]
         search, child = self.guided.nonzero().unbind(1)
         self.images = originals[:1]  # so that -1 is a place too
@@ -84,16 +90,18 @@ class GuidedSteps(PerSearch):
         )
         return self.direction.index_copy(0, searches, directions)
 
-    def learn(self, changes: Tensor, known: Tensor, gained: Tensor) -> None:
-        """From (searches, offspring) `changes` in fitness. The parents had `gained` so much."""
+    def learn(self, changes: Tensor, known: Tensor, fitness: Tensor, clean: Tensor) -> None:
+        """From (searches, offspring) `changes` to the parents' `fitness`."""
         if self.generation == BLIND_TRIAL:
             # A blind change that loses more than the transfer gained would have won the other way.
-            ahead = ((changes <= 0) & (changes >= -2 * gained[:, None])).all(1, True)
+            ahead = ((changes <= 0) & (changes >= 2 * (clean - fitness)[:, None])).all(1, True)
             self.trusted = ahead | (ahead.float().mean() > TRUSTING_ALL)
         if self.generation < len(OPENING):
             self._lesson = torch.zeros_like(self.pending)
             return
-        self.guide.learn(changes.clamp(min=0), known)
+        credit = min(1 + self.generation / CREDIT_GENERATIONS, MOST_CREDIT)
+        gains, pace = changes.clamp(min=0), fitness.clamp(max=0)[:, None] * -LEAST_PACE
+        self.guide.learn(gains.where(self.guided, gains * credit + pace), known)
         answered = self.guided & known
         slopes, count = changes * answered / self.guide.step, answered.sum(1, keepdim=True)
         latest = slopes.square().sum(1, keepdim=True) / count.clamp(min=1)

@@ -96,9 +96,9 @@ class Guide(PerSearch):
     def directions(self, parents: Tensor, wanted: Tensor | bool = True) -> Tensor:
         """(searches, offspring, C, H, W) of length 1 for the guided children, and 0 for the rest.
 
-        `parents` are in levels. Children that are not `wanted` count as blind from here on.
+        `parents` are in levels. Children that are not `wanted` are blind after all.
         """
-        self.guided = self.guided & wanted
+        self._as_drawn, self.guided = self.guided == (self.guided & wanted), self.guided & wanted
         directions = self.step.new_zeros(*self.guided.shape, *parents.shape[1:])
         for source in range(len(self._surrogates)):
             search, child = (self.guided & (self._source == source)).nonzero().unbind(1)
@@ -116,6 +116,7 @@ class Guide(PerSearch):
 
     def learn(self, gains: Tensor, known: Tensor) -> None:
         """(searches, offspring) gains of the latest children: 0 or more, on any scale."""
+        known = known & self._as_drawn
         self.sources.learn(gains * known, known)
         self.manners.learn(gains * (known & self.guided), known & self.guided)
 

@@ -17,6 +17,8 @@ KNEE = 0.05
 """Cycles per pixel. Above it the prior's power falls as one over the frequency."""
 PSEUDO_COUNT = 10
 MOST_SURPRISE = 10
+RELAXING = 0.97
+"""An exponent. A band that has lost its power gets no more lessons, so it must drift back."""
 
 
 class Slopes(PerSearch):
@@ -90,7 +92,7 @@ class Slopes(PerSearch):
         # Among many searches, what all bands share is the passing of time and no lesson.
         common = (found.sum() + PSEUDO_COUNT) / (usual.sum() + PSEUDO_COUNT)
         self._powers *= found.div_(common).add_(PSEUDO_COUNT).div_(usual.add_(PSEUDO_COUNT))
-        self._powers.div_(self._powers.amax()).clamp_(min=1e-4)
+        self._powers.div_(self._powers.amax()).pow_(RELAXING).clamp_(min=1e-4)
         self._lessons += 1
         self.usual_error.lerp_(error, max(0.1, 1 / self._lessons))
 
