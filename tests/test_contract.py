@@ -5,7 +5,7 @@ import torch
 import evo_attack as ea
 from evo_attack.methods import METHODS
 from evo_attack.testing.contract import MethodContract
-from evo_attack.testing.toys import Linear, random_images
+from evo_attack.testing.toys import SHAPE, Linear, random_images
 
 
 def pixels(most):
@@ -55,6 +55,14 @@ TestL2Random = contract(ea.L2(0.6, "random"), length(0.6))
 TestL2Shrink = contract(ea.L2(0.6, shrink=True), length(0.6))
 TestPatch = contract(ea.Patch(2), two_by_two)
 TestPatchRandom = contract(ea.Patch(2, "random"), two_by_two)
+# It has other weights, so that the blind moves get turns too.
+SURROGATE = {"surrogate": ea.load_model(Linear(seed=1), shape=SHAPE), "surrogate_passes": 1}
+WITH_SURROGATE = {"options": SURROGATE}
+BY_LABELS_WITH_SURROGATE = {"options": SURROGATE | {"access": "label"}}
+TestLinfSurrogate = contract(ea.Linf(9 / 255), levels(9), **WITH_SURROGATE)
+TestL2LabelsSurrogate = contract(ea.L2(0.6), length(0.6), **BY_LABELS_WITH_SURROGATE)
+TestPixelSurrogate = contract(ea.Pixel(3), pixels(3), **WITH_SURROGATE)
+TestPatchSurrogate = contract(ea.Patch(2), two_by_two, **WITH_SURROGATE)
 TestFgsm = contract(ea.FGSM(6 / 255), levels(6), is_random=False)
 TestPgd = contract(ea.PGD(6 / 255, 8, 2), levels(6))
 TestApgd = contract(ea.APGD(6 / 255), levels(6))

@@ -11,7 +11,7 @@ from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.operators import normal, offspring_count, pick, uniform
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
-from evo_attack.proposals.gradient_prior import GradientPrior, patch_prior
+from evo_attack.proposals.gradient_prior import TRANSFERS, GradientPrior, patch_prior
 from evo_attack.proposals.places import Places, patch_weights
 from evo_attack.proposals.strokes import CENTRE, HEIGHT, OWNER, SIZE, Strokes
 
@@ -111,10 +111,7 @@ class MovingPatch(StrokesAndMoves):
         self.moves_owed, self.moving = 0.0, False
         self.side, evaluator.projects = evaluator.bound.float(), False
         self.prior = patch_prior(evaluator)
-        if self.prior:
-            self.per_search += ("prior",)
-            room = torch.tensor(self.shape[1:], device=self.place.device) - self.size + 1
-            self.place = (self.prior.best_square(self.size) + 0.5) / room
+        self.per_search += ("prior",) if self.prior else ()
 
     def move(self, places: Tensor, brood: int) -> Tensor:
         """Jumps to promising places, and with time more and more nudges."""
@@ -128,7 +125,7 @@ class MovingPatch(StrokesAndMoves):
         strokes = self._strokes()
         places = self.place[:, None].expand(-1, strokes.shape[1], -1)
         self.moves_owed += max(LEAST_MOVING, 0.8 / (1 + (self.queries / SCOUTING) ** 1.5))
-        self.moving = self.moves_owed >= 1 and self.queries > 0
+        self.moving = self.moves_owed >= 1 and self.queries >= (TRANSFERS if self.prior else 1)
         if self.moving:
             places = self.toolbox.move(self.place, strokes.shape[1])
             self.moves_owed -= 1
@@ -136,18 +133,26 @@ class MovingPatch(StrokesAndMoves):
             if strokes.shape[1] > 1:
                 places[:, 0] = self.place
         if self.prior:
-            self._consult(self.prior)
+            places = self._consult(self.prior, places)
         if self.evaluator.shrink:
             places = self._follow_bound(strokes, places)
         return torch.cat([strokes, places], 2)
 
-    def _consult(self, prior: GradientPrior) -> None:
-        """In a guided generation, strokes paint the signs of the gradient under the patch."""
-        sides = self.side[:, None] if self.evaluator.shrink else None
-        parents = stamp(self.evaluator.originals, self.signs, self.place, sides)
-        prior.draw(parents, wanted=not (self.moving or 0 < self.queries < WHOLE_STROKES))
-        slopes = prior.mean.flatten(2).gather(2, covered(parents, self.size, self.place, sides))
+    def _consult(self, prior: GradientPrior, places: Tensor) -> Tensor:
+        """In a guided generation, strokes paint the signs of the gradient under the patch.
+
+        It returns the children's places, which a transfer chooses too.
+        """
+        sides, place = self.side[:, None] if self.evaluator.shrink else None, self.place
+        parents = stamp(self.evaluator.originals, self.signs, place, sides)
+        prior.draw(parents, wanted=not (self.moving or TRANSFERS <= self.queries < WHOLE_STROKES))
+        if self.queries < TRANSFERS:
+            room = torch.tensor(self.shape[1:], device=place.device) - self.size + 1
+            place = (prior.best_square(self.size) + 0.5) / room
+            places = place[:, None]
+        slopes = prior.mean.flatten(2).gather(2, covered(parents, self.size, place, sides))
         self.advised = (slopes > 0).view(torch.int8).mul_(2).sub_(1).view_as(self.signs)
+        return places
 
     def _painted(self, signs: Tensor, strokes: Tensor) -> Tensor:
         painted, owners = self.strokes.painted(signs, strokes), strokes[:, OWNER].long()
@@ -204,6 +209,7 @@ class MovingPatch(StrokesAndMoves):
         gains, best = change.topk(math.ceil(offspring / 3))
         # Ties are kept, to drift across scores that are flat or rounded.
         kept = gains >= (0 if self.queries else -torch.inf)
+        self.place = genes[:, 0, PLACE].where(kept[:, :1], self.place)
         parents = self.signs.clone() if offspring > 1 else self.signs
         for rank in reversed(range(best.shape[1])):
             if len(searches := kept[:, rank].nonzero()[:, 0]):

@@ -7,7 +7,7 @@ from evo_attack.blackbox.extent import ShrinkingExtent
 from evo_attack.blackbox.patch import CENTRE_WEIGHT, StrokesAndMoves
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import normal, uniform
-from evo_attack.proposals.gradient_prior import patch_prior
+from evo_attack.proposals.gradient_prior import TRANSFERS, patch_prior
 from evo_attack.proposals.places import Places, patch_weights
 from evo_attack.proposals.strokes import CENTRE, FLIPS, SIZE, Strokes
 
@@ -58,7 +58,7 @@ class PatchBoundary(StrokesAndMoves, ShrinkingExtent):
         self.place = self.toolbox.move(before / room.clamp(min=1), 1)[:, 0]
         first = before.addcmul(nudge, (kind == SLIDE) | (kind == CARRY))
         first = (self.place * (room + 1)).floor_().where(self.jumped, first)
-        if self.prior and self.queries == 0:
+        if self.prior and self.queries < TRANSFERS:
             first = self.prior.best_square(self.bound).float().where(self.fresh, first)
         first = first.clamp_(min=0).minimum(room)
         turned = (uniform(self.generator, *first.shape) < 0.5) & (

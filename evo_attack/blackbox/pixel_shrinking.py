@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from evo_attack.blackbox.pixel_swaps import FIRST_DRAWS, FewPixels
+from evo_attack.blackbox.pixel_swaps import FewPixels
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.operators import normal, pick
@@ -35,7 +35,7 @@ class ShrinkingPixels(FewPixels):
         dropped = self.parent == DROPPED
         self.values = self.values.masked_fill(dropped, 1e9)  # so that mutation leaves them be
         children = super().generate()
-        if self.queries < FIRST_DRAWS:
+        if self.queries < self.first_draws:
             return children
         noise = normal(self.generator, *self.values.shape) * 1e-6
         order = (self.values + noise).masked_fill(self.needed | dropped, torch.inf).argsort(1)
@@ -52,7 +52,7 @@ class ShrinkingPixels(FewPixels):
         return (self.fitness > 0) & ((self.parent != DROPPED).sum(1) > 1)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        if self.queries < FIRST_DRAWS:
+        if self.queries < self.first_draws:
             super().update(genes, fitness)
             return
         pruning, parent, before = self._pruning, self.parent, self.fitness

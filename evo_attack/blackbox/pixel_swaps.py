@@ -11,7 +11,7 @@ from evo_attack.evolve.operators import normal, offspring_count, pick
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.gain_map import GainMap
-from evo_attack.proposals.gradient_prior import pixel_prior
+from evo_attack.proposals.gradient_prior import TRANSFERS, pixel_prior
 from evo_attack.proposals.painting import corner_colours, paint, spread_colours
 
 FIRST_DRAWS = 2
@@ -152,6 +152,7 @@ class FewPixels(_Guided):
         self.parent = self.values.long()
         self.stalled = torch.zeros_like(self.clean)
         self.abandoned = self.clean.new_zeros(self.searches, self.positions)
+        self.first_draws = TRANSFERS + 1 if self.prior else FIRST_DRAWS
         self.patience = PATIENCE * self.pixels * max(1, math.sqrt(self.positions) / 32)
 
     def operators(self) -> Operators:
@@ -182,8 +183,8 @@ class FewPixels(_Guided):
     def generate(self) -> Tensor:
         if self.prior:
             parents = self.render(self.evaluator.originals, self.parent)
-            self.prior.draw(parents, wanted=not 0 < self.queries < FIRST_DRAWS)
-        if self.queries < FIRST_DRAWS:
+            self.prior.draw(parents, wanted=not TRANSFERS <= self.queries < self.first_draws)
+        if self.queries < self.first_draws:
             return self.toolbox.draw(self.pixels)[0][:, None]
         swaps = max(1, round(SWAPPED_SHARE * self.pixels / math.sqrt(1 + self.queries / 100)))
         room = max(1, min(self.allowed, 1024) // swaps)
@@ -203,7 +204,7 @@ class FewPixels(_Guided):
         return parents[:, None].expand(-1, brood, -1).scatter(2, slots, fresh)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        starting = self.queries < FIRST_DRAWS
+        starting = self.queries < self.first_draws
         change = self._change(fitness, self.clean if starting else self.fitness)
         swapped = ((genes != self.parent[:, None]) | starting) & fitness.isfinite()[:, :, None]
         swaps = swapped.sum(2).clamp(min=1)

@@ -15,9 +15,11 @@ from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.search import PerSearch
 from evo_attack.proposals.choices import Choices
 from evo_attack.proposals.grid import unit
-from evo_attack.proposals.guide import DISTORTED, EXACT, Guide, Realise
+from evo_attack.proposals.guide import DISTORTED, EXACT, Guide, Transfer
 from evo_attack.proposals.painting import corner_colours
 
+TRANSFERS = 2
+"""The first generations follow a transfer: from distorted views, and then an exact one."""
 TRUSTS, FIRST_TRUST = (1, 2, 4, 10), 30
 RENEWAL = 3
 """A fresh gradient's weight beside the running mean, as a multiple of the guide's step."""
@@ -27,15 +29,18 @@ class GradientPrior(PerSearch):
     """One source serves all of a search's children in a generation.
 
     Attributes:
-        mean: (searches, C, H, W) a running mean of gradients. At first it is transferred.
+        mean: (searches, C, H, W) a running mean of gradients. It starts from the `first` transfer.
         trust: (searches, 1) its weight in the latest generation; 0 where that is blind.
     """
 
-    per_search = ("guide", "trusts", "mean", "originals")
+    per_search = ("guide", "trusts", "mean", "first", "originals")
 
-    def __init__(self, evaluator: AttackEvaluator, paint: Realise) -> None:
+    def __init__(
+        self, evaluator: AttackEvaluator, paint: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
         self.guide = Guide(evaluator, manners=(EXACT, EXACT, DISTORTED, DISTORTED))
-        self.originals, self.mean = evaluator.originals, self.guide.transfer(paint)
+        self.originals, self._paint = evaluator.originals, paint
+        self.mean = self.first = self.guide.transfer(partial(paint, self.originals))
         self.trusts = Choices(len(self.mean), [TRUSTS], evaluator.generator)
         self._generation = 0
 
@@ -44,19 +49,24 @@ class GradientPrior(PerSearch):
         return self.trust > 0
 
     def draw(self, parents: Tensor, wanted: Tensor | bool = True) -> None:
-        """Choose the next generation's source. The first is guided, and needs no `parents`."""
+        """Choose the next generation's source. The first `TRANSFERS` need no `parents`."""
         self._generation += 1
-        if self._generation == 1:
+        if self._generation == TRANSFERS:
+            self.mean = self.guide.transfer(
+                partial(self._paint, self.originals), Transfer(exact=True)
+            )
+        if self._generation <= TRANSFERS:
             self.trust = self.mean.new_full((len(self.mean), 1), FIRST_TRUST) * wanted
             return
         self.guide.draw(1)
         fresh = self.guide.directions(parents, wanted)[:, 0]
-        self.mean = unit(self.mean.addcmul(fresh, RENEWAL * self.guide.step[:, :, None, None]))
+        mean = self.first if self._generation == TRANSFERS + 1 else self.mean
+        self.mean = unit(mean.addcmul(fresh, RENEWAL * self.guide.step[:, :, None, None]))
         self.trust = self.trusts.draw(1)[:, 0] * self.guide.guided
 
     def learn(self, gains: Tensor, known: Tensor) -> None:
         """From the (searches, offspring) gains of that generation, 0 or more."""
-        if self._generation > 1:
+        if self._generation > TRANSFERS:
             gains, known = (gains * known).amax(1, keepdim=True), known.any(1, keepdim=True)
             self.guide.learn(gains, known)
             self.trusts.learn(gains * self.guided, known & self.guided)
@@ -75,21 +85,16 @@ class GradientPrior(PerSearch):
 
 def pixel_prior(evaluator: AttackEvaluator) -> GradientPrior | None:
     """None without surrogates."""
-    return _prior(evaluator, _painted_pixels)
-
-
-def patch_prior(evaluator: AttackEvaluator) -> GradientPrior | None:
-    return _prior(evaluator, _painted_square)
-
-
-def _prior(
-    evaluator: AttackEvaluator, painted: Callable[[Tensor, int, Tensor], Tensor]
-) -> GradientPrior | None:
-    paint = partial(painted, evaluator.originals, int(evaluator.threat.bound))
+    paint = partial(_painted_pixels, count=int(evaluator.threat.bound))
     return GradientPrior(evaluator, paint) if evaluator.surrogates else None
 
 
-def _painted_pixels(originals: Tensor, count: int, slopes: Tensor) -> Tensor:
+def patch_prior(evaluator: AttackEvaluator) -> GradientPrior | None:
+    paint = partial(_painted_square, side=int(evaluator.threat.bound))
+    return GradientPrior(evaluator, paint) if evaluator.surrogates else None
+
+
+def _painted_pixels(originals: Tensor, slopes: Tensor, count: int) -> Tensor:
     """With the `count` pixels that gain most along these slopes."""
     gains = _gains(originals, slopes)
     chosen = gains.flatten(1).topk(count).indices
@@ -97,7 +102,7 @@ def _painted_pixels(originals: Tensor, count: int, slopes: Tensor) -> Tensor:
     return (255.0 * (slopes > 0)).where(painting.view_as(gains), originals)
 
 
-def _painted_square(originals: Tensor, side: int, slopes: Tensor) -> Tensor:
+def _painted_square(originals: Tensor, slopes: Tensor, side: int) -> Tensor:
     """With the square that gains most along these slopes."""
     first = _best_square(originals, slopes, side)[:, :, None]
     offsets = torch.arange(max(slopes.shape[2:]), device=slopes.device) - first

@@ -81,9 +81,11 @@ class Guide(PerSearch):
             # Gradients are nearly at right angles, so their sum grows as the root of their number.
             images = realise(total.add_(parents, alpha=how.inheriting * steps**0.5))
         manners = torch.full_like(rows, EXACT if how.exact else DISTORTED)
+        weights = [head.weights(rows, how.passed_over) for head in self._heads]
         for step in range(steps):
             images = realise(total) if step else images
-            total += self._gradients(step % sources, images, rows, manners, 1, how.passed_over)
+            source = step % sources
+            total += self._gradients(source, images, rows, weights[source], manners, passes=1)
         return unit(total)
 
     def draw(self, offspring: int) -> Tensor:
@@ -104,8 +106,9 @@ class Guide(PerSearch):
             search, child = (self.guided & (self._source == source)).nonzero().unbind(1)
             if len(search):
                 rows, manners = self._evaluator.active[search], self._manner[search, child]
+                weights = self._heads[source].weights(rows, passed_over=0)
                 directions[search, child] = self._gradients(
-                    source, parents[search], rows, manners, self._passes
+                    source, parents[search], rows, weights, manners, self._passes
                 )
         return directions
 
@@ -121,17 +124,11 @@ class Guide(PerSearch):
         self.manners.learn(gains * (known & self.guided), known & self.guided)
 
     def _gradients(
-        self,
-        source: int,
-        images: Tensor,
-        rows: Tensor,
-        manners: Tensor,
-        passes: int,
-        passed_over: int = 0,
+        self, source: int, images: Tensor, rows: Tensor, goal: Tensor, manners: Tensor, passes: int
     ) -> Tensor:
-        surrogate, head = self._surrogates[source], self._heads[source]
-        random = normal(self._generator, len(rows), head.outputs)
-        weights = random.where((manners == EXPLORING)[:, None], head.weights(rows, passed_over))
+        """`goal` has the weights on that surrogate's outputs."""
+        surrogate = self._surrogates[source]
+        weights = normal(self._generator, *goal.shape).where((manners == EXPLORING)[:, None], goal)
         total, distorted = torch.zeros_like(images, dtype=torch.float32), manners != EXACT
         places = torch.arange(len(rows), device=rows.device)
         for turn in range(passes):

@@ -25,20 +25,20 @@ class Head:
 
     def __init__(self, evaluator: AttackEvaluator, places: list[int], clean: Tensor) -> None:
         """`places` are the surrogate's, and `clean` its scores for all of the unit's rows."""
-        self._evaluator, self.outputs = evaluator, clean.shape[1]
+        self._evaluator, self._width = evaluator, clean.shape[1]
         outputs = self._outputs_by_class(places, clean)
         self._unmatched = outputs == NONE
-        self._classes = outputs.new_full((self.outputs + 1,), NONE)
+        self._classes = outputs.new_full((self._width + 1,), NONE)
         order = torch.arange(len(outputs), device=outputs.device)
-        self._classes.scatter_reduce_(0, outputs % (self.outputs + 1), order, "amax")
+        self._classes.scatter_reduce_(0, outputs % (self._width + 1), order, "amax")
         self._classes = self._classes[:-1]
         self._guesses = clean.log_softmax(1)[:, outputs].masked_fill_(self._unmatched, ABSENT)
 
         centred = F.normalize(clean - clean.mean(1, keepdim=True))
-        features = F.normalize(clean.softmax(1) - 1 / self.outputs) + BROAD * centred
+        features = F.normalize(clean.softmax(1) - 1 / self._width) + BROAD * centred
         # Among few images, much of their mean is each one's own.
         self._features = F.normalize(features - features.sum(0) / (len(features) + 2))
-        self._runners_up = clean.topk(min(MOST_RIVALS + 1, self.outputs)).indices[:, 1:]
+        self._runners_up = clean.topk(min(MOST_RIVALS + 1, self._width)).indices[:, 1:]
         self._predicted = predicted = evaluator.clean.predicted
         self._shares = (predicted != NONE) / (predicted[:, None] == predicted).sum(1)
 
@@ -46,11 +46,11 @@ class Head:
         """By name; or else by number, if the two are as wide and mostly agree on the originals."""
         answers, device = self._evaluator.clean, clean.device
         classes = answers.scores.shape[1]
-        if classes == self.outputs and 2 * sum(place != NONE for place in places) < classes:
+        if classes == self._width and 2 * sum(place != NONE for place in places) < classes:
             agreement = (clean.argmax(1) == answers.predicted).float().mean()
             if not answers.of_classes or agreement >= 0.5:
                 return torch.arange(classes, device=device)
-        fitting = len(places) == classes and max(places) < self.outputs
+        fitting = len(places) == classes and max(places) < self._width
         return torch.tensor(places if fitting else [NONE] * classes, device=device)
 
     def weights(self, rows: Tensor, passed_over: int) -> Tensor:
@@ -59,7 +59,7 @@ class Head:
         by_name = slopes[:, self._classes] * (self._classes != NONE)
         by_example = (slopes * self._unmatched)[:, self._predicted].mul_(self._shares)
         # With no output to push down, an image is led away from its own features.
-        away = (slopes.clamp(max=0) * ~self._unmatched).amin(1, keepdim=True) == 0
+        away = (by_name >= 0).all(1, True) & ((slopes < 0).any(1, True) | ~by_name.any(1, True))
         weights = (by_example @ self._features).add_(by_name).sub_(self._features[rows] * away)
         if self._evaluator.goals.targeted:
             return weights
@@ -70,10 +70,8 @@ class Head:
         """Of the fitness, at the best answer so far."""
         evaluator = self._evaluator
         assert evaluator.best_answers is not None
-        scores, goal = (
-            self._completed(evaluator.best_answers.scores[rows], rows),
-            evaluator.goals[rows],
-        )
+        goal = evaluator.goals[rows]
+        scores = self._completed(evaluator.best_answers.scores[rows], rows)
         if passed_over and isinstance(goal.criterion, WrongClass):
             others = self._completed(evaluator.clean.scores[rows], rows)
             others.scatter_(1, goal.labels[:, None], -torch.inf)

@@ -31,6 +31,19 @@ def test_a_smooth_gradient_is_learned_from_few_answers():
     assert cosine_after(100, truth, 1) > 0.55
 
 
+def test_the_spectrum_does_not_collapse_into_the_band_that_the_steps_favour():
+    generator = torch.Generator().manual_seed(1)
+    truth = torch.randn(50, 1, 28, 28, generator=generator)
+    slopes = Slopes(truth)
+    for _ in range(600):
+        coarse = torch.randn(50, 1, 14, 14, generator=generator)
+        steps = F.interpolate(coarse, 28, mode="bilinear").flatten(2)
+        changes = (steps @ truth.flatten(1)[:, :, None])[:, :, 0]
+        changes += changes.std() * torch.randn(50, 1, generator=generator)
+        slopes.learn(steps, changes, changes.isfinite(), torch.ones_like(truth))
+    assert slopes._powers[:6].min() > 0.3
+
+
 def test_each_search_comes_to_choose_what_pays_for_it():
     choices = Choices(2, [(0, 1, 2)], torch.Generator().manual_seed(0))
     best = torch.tensor([[0], [2]])

@@ -43,6 +43,12 @@ def test_workers_give_the_results_of_one_process(scheduler, tmp_path):
     assert all(torch.equal(run.images, images) for run, images in zip(spread, alone, strict=True))
 
 
+def test_workers_get_the_surrogates_by_spec_or_as_they_are(scheduler):
+    options = {"surrogate": ["demo:cifar10", Linear(seed=1)], "surrogate_passes": 1}
+    here, there = (attack(Linear(), scheduler=where, **options) for where in (None, scheduler))
+    assert same_results(here, there) and here.surrogate_passes == there.surrogate_passes > 0
+
+
 def test_workers_get_a_trained_models_new_weights(scheduler):
     method = ea.Training("plain", epochs=1, judging_steps=1, final_images=0)
     model = ea.train("demo:mnist", "demo:mnist", None, method).model
