@@ -7,6 +7,8 @@ python scripts/benchmark_surrogates.py useless MNIST CIFAR10
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import product
 from typing import Annotated, Any
 
 import torch
@@ -148,7 +150,11 @@ def photos(
 
 @app.command
 def useless(
-    subjects: Annotated[Subjects, Parameter(name="*")], *, pixels: int = 5, side: int = 4
+    subjects: Annotated[Subjects, Parameter(name="*")],
+    *,
+    pixels: int = 5,
+    side: int = 4,
+    seeds: int = 3,
 ) -> None:
     """The share (%) fooled within 100 and 1,000 queries: blind, and with random weights."""
     lines = []
@@ -157,12 +163,14 @@ def useless(
         random = (mnist_network if images.shape[1] == 1 else cifar10_network)()
         linf, l2 = (MEMBERS[name].linf, MEMBERS[name].l2) if name in MEMBERS else ("76/255", 2)
         for method in (ea.Linf(linf), ea.L2(l2), ea.Pixel(pixels), ea.Patch(side)):
-            results = [
-                ea.attack(model, images, labels, method, surrogate=s) for s in (None, random)
-            ]
-            shares = [100 * r.success_within(mark) for mark in (100, 1000) for r in results]
-            seconds = [f"{result.seconds:.1f}" for result in results]
-            lines.append([name, method.threat, *(f"{share:.1f}" for share in shares), *seconds])
+            attack, figures = partial(ea.attack, model, images, labels, method), []
+            for seed, surrogate in product(range(seeds), (None, random)):
+                result = attack(seed=seed, surrogate=surrogate)
+                figures.append(
+                    [*(100 * s for s in result.success_within([100, 1000])), result.seconds]
+                )
+            means = torch.tensor(figures).view(seeds, 2, -1).mean(0).T.flatten()
+            lines.append([name, method.threat, *(f"{mean:.1f}" for mean in means)])
     pairs = (f"{what}{kind}" for what in ("100", "1,000", "Seconds") for kind in ("", ", random"))
     print_table(("Network", "Threat", *pairs), lines)
 

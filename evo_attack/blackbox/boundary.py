@@ -197,7 +197,9 @@ class BoundarySearch(AttackSearch):
         surplus = ((fooled.float() - SUCCESS_RATE) * moved).sum(1).view_as(self.turn)
         self.turn = (self.turn * surplus.mul_(ADAPTATION).exp_()).clamp_(LEAST_TURN, MOST_TURN)
         if self.guide:
-            self.guide.learn(gains * (1 + GUIDED_BONUS * self.guide.guided), moved)
+            self.guide.learn(
+                gains * (1 + GUIDED_BONUS * self.guide.guided), moved, favouring_blind=False
+            )
         rivals = (self.open & ~opening.closing & ~opening.lost)[:, :, 0] & fitness.isfinite()
         moved = moved & ~self.guided[:, :, 0]
         self.strokes.learn(self.drawn, fooled.float(), moved | rivals)

@@ -154,7 +154,7 @@ class GuidedNoise(AttackSearch):
         before = self.parent
         self.parent = pick(self.children, best).where(wins.view(-1, 1, 1, 1), before)
         if self.steps:
-            self.steps.learn(changes, comparable, self.fitness, self.clean)
+            self.steps.learn(changes, comparable, self.fitness - self.clean)
             self.steps.select(best, wins, self.direction_after(self.steps.direction, before))
         self.fitness = best_fitness.where(wins, self.fitness)
         self.to_beat = self.to_beat.maximum(best_fitness)

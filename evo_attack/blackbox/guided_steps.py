@@ -26,11 +26,6 @@ OPENING = (
 BLIND_TRIAL = OPENING.index(None)
 TRUSTING_ALL = 0.65
 """If a transfer was ahead in this share of the searches, the others were only unlucky."""
-LEAST_PACE = 0.002
-"""The share of the way left that a surrogate must gain per query beyond the blind moves. Its fine
-steps would otherwise go on polishing an optimum which only a large move can leave."""
-CREDIT_GENERATIONS, MOST_CREDIT = 100, 2.5
-"""Blind gains count for more with time, since their answers also build the estimate of slopes."""
 FOLLOWING, MEMORY, RMS_RATE = 0.5, 0.7, 0.15
 Follow = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Maps (N, C, H, W) originals and directions, and (N,) bounds, to uint8 images."""
@@ -90,18 +85,16 @@ class GuidedSteps(PerSearch):
         )
         return self.direction.index_copy(0, searches, directions)
 
-    def learn(self, changes: Tensor, known: Tensor, fitness: Tensor, clean: Tensor) -> None:
-        """From (searches, offspring) `changes` to the parents' `fitness`."""
+    def learn(self, changes: Tensor, known: Tensor, gained: Tensor) -> None:
+        """From (searches, offspring) `changes` in fitness. The parents had `gained` so much."""
         if self.generation == BLIND_TRIAL:
             # A blind change that loses more than the transfer gained would have won the other way.
-            ahead = ((changes <= 0) & (changes >= 2 * (clean - fitness)[:, None])).all(1, True)
+            ahead = ((changes <= 0) & (changes >= -2 * gained[:, None])).all(1, True)
             self.trusted = ahead | (ahead.float().mean() > TRUSTING_ALL)
         if self.generation < len(OPENING):
             self._lesson = torch.zeros_like(self.pending)
             return
-        credit = min(1 + self.generation / CREDIT_GENERATIONS, MOST_CREDIT)
-        gains, pace = changes.clamp(min=0), fitness.clamp(max=0)[:, None] * -LEAST_PACE
-        self.guide.learn(gains.where(self.guided, gains * credit + pace), known)
+        self.guide.learn(changes.clamp(min=0), known)
         answered = self.guided & known
         slopes, count = changes * answered / self.guide.step, answered.sum(1, keepdim=True)
         latest = slopes.square().sum(1, keepdim=True) / count.clamp(min=1)

@@ -23,6 +23,9 @@ MANNERS = (EXACT, DISTORTED, DISTORTED, EXPLORING)
 STEPS = (0.07, 0.14, 0.28, 0.7)
 STEPS_PER_PASS, EXACT_STEPS = 12, 8
 """Of a transfer: for each pass that a query is worth, and in all if the gradients are exact."""
+BLIND_CREDIT, CREDIT_GENERATIONS = 0.5, 60
+"""In time a blind child is credited with this share of the usual gain beyond its own. Surrogates
+would otherwise go on polishing an optimum that only a blind move can leave."""
 Realise = Callable[[Tensor], Tensor]
 """Maps a direction for each search to the images, in levels, that follow it within the threat."""
 
@@ -56,6 +59,7 @@ class Guide(PerSearch):
     def __init__(self, evaluator: AttackEvaluator, manners: Sequence[int] = ()) -> None:
         self._evaluator, self._generator = evaluator, evaluator.generator
         self._surrogates, self._passes = evaluator.surrogates.members, evaluator.surrogates.passes
+        self._lessons = 0
         self._heads = [Head(evaluator, own.places, self._clean(own)) for own in self._surrogates]
         searches, sources = len(evaluator.active), range(BLIND, len(self._surrogates))
         self.sources = Choices(searches, [sources], self._generator)
@@ -117,11 +121,14 @@ class Guide(PerSearch):
         """The guided children whose direction is meant to gain, where its opposite would not."""
         return self.guided & (self._manner != EXPLORING)
 
-    def learn(self, gains: Tensor, known: Tensor) -> None:
+    def learn(self, gains: Tensor, known: Tensor, favouring_blind: bool = True) -> None:
         """(searches, offspring) gains of the latest children: 0 or more, on any scale."""
-        known = known & self._as_drawn
-        self.sources.learn(gains * known, known)
+        known, self._lessons = known & self._as_drawn, self._lessons + 1
         self.manners.learn(gains * (known & self.guided), known & self.guided)
+        if favouring_blind:
+            credit = BLIND_CREDIT * min(self._lessons / CREDIT_GENERATIONS, 1)
+            gains = gains + credit * (self.sources.usual_gain + 1e-20) * ~self.guided
+        self.sources.learn(gains * known, known)
 
     def _gradients(
         self, source: int, images: Tensor, rows: Tensor, goal: Tensor, manners: Tensor, passes: int
