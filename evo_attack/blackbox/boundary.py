@@ -155,10 +155,8 @@ class BoundarySearch(AttackSearch):
         self.guide.draw(waves.shape[1])
         parents = self.change.view_as(self.originals) + self.originals
         gradients = self.guide.directions(parents, ~self.open[:, 0]).flatten(2)
-        self.guided, self.forwards = (
-            self.guide.guided[..., None],
-            self.guide.towards_goal[..., None],
-        )
+        self.guided = self.guide.guided[..., None]
+        self.forwards = self.guide.towards_goal[..., None]
         return gradients.where(self.guided, waves)
 
     def _transferred(self, guide: Guide) -> Tensor:
@@ -197,9 +195,8 @@ class BoundarySearch(AttackSearch):
         surplus = ((fooled.float() - SUCCESS_RATE) * moved).sum(1).view_as(self.turn)
         self.turn = (self.turn * surplus.mul_(ADAPTATION).exp_()).clamp_(LEAST_TURN, MOST_TURN)
         if self.guide:
-            self.guide.learn(
-                gains * (1 + GUIDED_BONUS * self.guide.guided), moved, favouring_blind=False
-            )
+            credited = gains * (1 + GUIDED_BONUS * self.guide.guided)
+            self.guide.learn(credited, moved, favouring_blind=False)
         rivals = (self.open & ~opening.closing & ~opening.lost)[:, :, 0] & fitness.isfinite()
         moved = moved & ~self.guided[:, :, 0]
         self.strokes.learn(self.drawn, fooled.float(), moved | rivals)
@@ -248,11 +245,8 @@ class L2Boundary(BoundarySearch):
         # A wave goes the way that the slopes favour, unless that is into black or white.
         pushing = _dot(walls, waves * waves.abs())
         way = (-pushing).where(pushing.abs() > MOST_BLOCKED, _dot(slopes, waves))
-        aim = (
-            waves.mul_(weight.copysign(way.masked_fill_(self.forwards, 1)))
-            .addcmul_(slopes, uphill)
-            .add_(direction)
-        )
+        waves.mul_(weight.copysign(way.masked_fill_(self.forwards, 1)))
+        aim = waves.addcmul_(slopes, uphill).add_(direction)
         return _unit(aim.mul_(radius).add_(pixels).clamp_(0, 255).sub_(pixels)), weight
 
     def on_the_grid(self, images: Tensor, directions: Tensor, radii: Tensor) -> Tensor:

@@ -112,9 +112,7 @@ class ShrinkingExtent(AttackSearch):
         gains = (self.extent / extent).log_().nan_to_num_(0, 0).mul_(fooled & moved)
         self.choices.learn(gains, moved)
         if self.prior:
-            self.prior.learn(
-                gains.where(self.extent.isfinite() & moved, fooled * FRESH_GAIN), moved | self.fresh
-            )
+            self.prior.learn(gains.where(moved, FRESH_GAIN * fooled), moved | self.fresh)
             child = self.render(self.prior.originals, genes[:, 0])
             self.image = child.where(fooled[:, :, None, None], self.image)
         surplus = (fooled.float() - SUCCESS_RATE).mul_(ADAPTATION * moved)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from evo_attack.blackbox.guided_noise import GuidedNoise
 from evo_attack.evolve.toolbox import Operators
-from evo_attack.proposals.grid import saturated, shifted, unit
+from evo_attack.proposals.grid import blocked, saturated, shifted, unit
 from evo_attack.proposals.strokes import FLIPS, OWNER, SIZE
 
 WHOLE_STROKES = 3
@@ -26,6 +26,7 @@ class SignedNoise(GuidedNoise):
     Attributes:
         signs: int8, the parent's.
         confidence: int8, each slope times its sign.
+        sizes: With surrogates, in levels. They leave values in doubt short of the bound.
     """
 
     settings = (
@@ -44,6 +45,11 @@ class SignedNoise(GuidedNoise):
         self.signs = rising.view(torch.int8).mul_(2).sub_(1)
         slopes = unit(self.slopes.mean).mul_(TYPICAL * math.sqrt(math.prod(self.shape)))
         self.confidence = slopes.clamp_(1 - CERTAIN, CERTAIN - 1).to(torch.int8).mul_(self.signs)
+        if self.steps:
+            sizes = (self.parent.float() - self.originals).abs_()
+            shares = sizes.div(sizes.amax((1, 2, 3), keepdim=True)).nan_to_num_(1)
+            shares.masked_fill_(blocked(self.parent) != 0, 1)
+            self.sizes = shares.mul_(self.bound.view(-1, 1, 1, 1)).round_().short()
         strokes = self.toolbox.mutate(settings.shape[1], area=FIRST_AREA, flips=FLIP_SHARE)
         age = self.age.view(-1, 1, 1)
         sides = settings[:, :, :1] * (1 + age / AREA_HALF_LIFE).pow_(-AREA_EXPONENT / 2)
@@ -80,7 +86,6 @@ class SignedNoise(GuidedNoise):
         signs = signs.addcmul_(signs, changing, value=-2).short()
         levels = self.bound[owners].short().view(-1, 1, 1, 1)
         if self.steps:
-            # A surrogate leaves the values of which it is unsure short of the bound.
-            kept = self.parent.index_select(0, owners).short().sub_(images).abs_().minimum(levels)
+            kept = self.sizes.index_select(0, owners)
             levels = levels.where((self.strokes.windows(genes) | changing) > 0, kept)
         return shifted(images, signs.mul_(levels))

@@ -86,13 +86,8 @@ class MovingPatch(StrokesAndMoves):
     """
 
     per_search: tuple[str, ...] = (
-        "signs",
-        "fitness",
-        "strokes",
-        "clean",
-        "place",
-        "places",
-        "side",
+        *("signs", "fitness", "strokes", "clean"),
+        *("place", "places", "side"),
     )
     falls_back_on_labels = True
 

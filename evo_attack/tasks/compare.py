@@ -55,7 +55,8 @@ class CompareRun:
             for _, source in subjects:
                 entry.method.check(source.shape)
         self.subjects, self.suite, self.criterion, self.mask = subjects, suite, criterion, mask
-        self.starts, self.needs_python = starts, False
+        self.starts = {model: open_starts(starts, model) for model, _ in subjects}
+        self.needs_python = False
         shapes = dict.fromkeys(source.shape for _, source in subjects)
         self.surrogates = {shape: load_surrogates(surrogate, shape) for shape in shapes}
         self.settings, self.engine, self.progress = settings, engine, progress
@@ -183,7 +184,7 @@ class CompareRun:
                 settings,
                 self.engine,
                 report,
-                open_starts(self.starts, model),
+                self.starts[model],
                 self.surrogates[source.shape] if entry.with_surrogate else (),
             )
             run.shares_max_queries = True

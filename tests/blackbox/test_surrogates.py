@@ -158,6 +158,16 @@ def test_a_useless_surrogate_is_soon_left_aside(method, kind):
     assert result.surrogate_passes < opening + 0.3 * result.queries.sum()
 
 
+@pytest.mark.parametrize("method", [ea.Linf(0.5, shrink=True), ea.L2(9, shrink=True)], ids=str)
+def test_a_useless_surrogate_does_not_overstate_the_least_distance(method):
+    def far_from_the_boundary(x):
+        return Linear()(x) + torch.tensor([4, 0, 0, 0])
+
+    result = attack(far_from_the_boundary, method, 300, IMAGES[:7], surrogate=Linear(seed=1))
+    blind = ea.attack(far_from_the_boundary, IMAGES[:7], None, method, 300)
+    assert result.success.all() and result.distance.mean() < 1.15 * blind.distance.mean()
+
+
 def test_the_good_one_of_two_surrogates_gets_the_passes():
     good, useless = Linear(), Linear(seed=1)
     reachable = within_reach(Linear(), ea.L2(0.2), 0.8)
