@@ -96,7 +96,7 @@ class MovingPatch(StrokesAndMoves):
         self.size, self.clean = int(evaluator.threat.bound), evaluator.clean_fitness()
         canvas = (self.channels, self.size, self.size)
         self.signs = self.clean.new_zeros(self.searches, *canvas, dtype=torch.int8)
-        self.fitness, self.queries = torch.full_like(self.clean, -torch.inf), 0
+        self.fitness = torch.full_like(self.clean, -torch.inf)
         self.strokes = Strokes(self.searches, canvas, self.generator, centre_weight=0)
         weights = None if (mask := evaluator.mask) is None else patch_weights(mask, self.size)
         self.places = Places(
@@ -107,6 +107,8 @@ class MovingPatch(StrokesAndMoves):
         self.side, evaluator.projects = evaluator.bound.float(), False
         self.prior = patch_prior(evaluator)
         self.per_search += ("prior",) if self.prior else ()
+        # Transfers come before the blind moves' schedule begins.
+        self.queries = -TRANSFERS if self.prior else 0
 
     def move(self, places: Tensor, brood: int) -> Tensor:
         """Jumps to promising places, and with time more and more nudges."""
@@ -119,8 +121,9 @@ class MovingPatch(StrokesAndMoves):
     def generate(self) -> Tensor:
         strokes = self._strokes()
         places = self.place[:, None].expand(-1, strokes.shape[1], -1)
-        self.moves_owed += max(LEAST_MOVING, 0.8 / (1 + (self.queries / SCOUTING) ** 1.5))
-        self.moving = self.moves_owed >= 1 and self.queries >= (TRANSFERS if self.prior else 1)
+        if self.queries >= 0:
+            self.moves_owed += max(LEAST_MOVING, 0.8 / (1 + (self.queries / SCOUTING) ** 1.5))
+        self.moving = self.moves_owed >= 1 and self.queries > 0
         if self.moving:
             places = self.toolbox.move(self.place, strokes.shape[1])
             self.moves_owed -= 1
@@ -140,8 +143,10 @@ class MovingPatch(StrokesAndMoves):
         """
         sides, place = self.side[:, None] if self.evaluator.shrink else None, self.place
         parents = stamp(self.evaluator.originals, self.signs, place, sides)
-        prior.draw(parents, wanted=not (self.moving or TRANSFERS <= self.queries < WHOLE_STROKES))
-        if self.queries < TRANSFERS:
+        prior.draw(parents, wanted=not (self.moving or 0 <= self.queries < WHOLE_STROKES))
+        if self.queries == 0:
+            places = self.places.draw(1)
+        elif self.queries < 0:
             room = torch.tensor(self.shape[1:], device=place.device) - self.size + 1
             place = (prior.best_square(self.size) + 0.5) / room
             places = place[:, None]
@@ -203,7 +208,11 @@ class MovingPatch(StrokesAndMoves):
             )
         gains, best = change.topk(math.ceil(offspring / 3))
         # Ties are kept, to drift across scores that are flat or rounded.
-        kept = gains >= (0 if self.queries else -torch.inf)
+        kept = gains >= 0
+        if self.queries == 0:
+            # The first blind paint replaces a transfer that had less effect, in either direction.
+            kept = (fitness - self.clean[:, None]).abs() >= (self.fitness - self.clean)[:, None]
+            self.fitness = self.fitness.masked_fill(kept[:, 0], -torch.inf)
         self.place = genes[:, 0, PLACE].where(kept[:, :1], self.place)
         parents = self.signs.clone() if offspring > 1 else self.signs
         for rank in reversed(range(best.shape[1])):

@@ -35,11 +35,17 @@ def complain(kind: str, message: str) -> None:
     messages.print(Text.assemble((f"{kind}: ", "bold red"), plain(message)), soft_wrap=True)
 
 
+WHOLE_WORD = 10
+"""A table folds only words that are longer than this, such as paths."""
+
+
 def print_table(title: str, rows: Iterable[Sequence[object]], headings: Sequence[str] = ()) -> None:
-    table = Table(show_header=bool(headings))
+    table = Table(show_header=bool(headings), collapse_padding=len(headings) > 6)
     rows = list(rows)
-    for heading in headings or [""] * len(rows[0]):
-        table.add_column(plain(heading), overflow="fold")
+    for place, heading in enumerate(headings or [""] * len(rows[0])):
+        words = " ".join([heading, *(str(row[place]) for row in rows)]).split()
+        longest = max(map(len, words), default=0)
+        table.add_column(plain(heading), overflow="fold", min_width=min(longest, WHOLE_WORD))
     for row in rows:
         table.add_row(*map(plain, row))
     output.print(plain(title), style="bold", soft_wrap=True)

@@ -125,7 +125,7 @@ def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
         for case in own:
             ways = (
                 ("with gradients", "gradients"),
-                ("with a surrogate", "surrogate"),
+                (f"{budget} with a surrogate", "surrogate"),
                 (budget, "queries"),
                 ("by labels alone", "labels"),
             )

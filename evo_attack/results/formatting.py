@@ -30,7 +30,7 @@ def fooled_by_each(case: Mapping[str, Any], with_surrogate: bool) -> dict[str, s
     """A worst case's counts, by what the attacker has, under their headings."""
     views = ("gradients", *["surrogate"] * with_surrogate, "queries", "labels")
     counts = {view.title(): case[f"fooled_with_{view}"] for view in views}
-    counts["Last search"] = case["fooled_last"]
+    counts["Last"] = case["fooled_last"]
     return {name: "not run" if count is None else f"{count:,}" for name, count in counts.items()}
 
 
