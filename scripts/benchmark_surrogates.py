@@ -65,7 +65,8 @@ def with_its_own_classes(backbone: ea.Model, images: Tensor, labels: Tensor) -> 
     network: Any = backbone.network
     network.reset_classifier(0)
     backbone = replace(backbone, classes=Classes())
-    features = torch.cat([backbone(part) for part in images.split(16)])
+    with torch.no_grad():
+        features = torch.cat([backbone(part) for part in images.split(16)])
     head = nn.Linear(features.shape[1], int(labels.max()) + 1)
     optimiser = torch.optim.AdamW(head.parameters(), 0.01, weight_decay=0.1)
     for _ in range(300):
@@ -127,7 +128,7 @@ def photos(
     if own_classes:
         model = with_its_own_classes(model, pixels[:own_classes], labels[:own_classes])
     pixels, labels = pixels[own_classes::every], labels[own_classes::every]
-    correct = model(pixels).argmax(1) == labels
+    correct = ea.attack(model, pixels, labels, budget=1).correct
     pixels, labels = pixels[correct], labels[correct]
     unnamed = [replace(s, network=Shuffled(s.network), classes=Classes()) for s in surrogates]
     lines = []

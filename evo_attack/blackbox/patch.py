@@ -25,6 +25,8 @@ LEAST_MOVING = 0.1
 EXPONENT = 3.0
 CENTRE_WEIGHT = 3.0
 NUDGE = 0.3
+PATIENCE, LEAST_PATIENCE, LEAST_PROGRESS = 6, 96, 0.05
+"""Within so many queries for each of its pixels, a patch must gain this share of the way left."""
 PLACE = slice(-2, None)
 """The columns that genes have beyond those of a stroke."""
 
@@ -87,7 +89,7 @@ class MovingPatch(StrokesAndMoves):
 
     per_search: tuple[str, ...] = (
         *("signs", "fitness", "strokes", "clean"),
-        *("place", "places", "side"),
+        *("place", "places", "side", "milestone"),
     )
     falls_back_on_labels = True
 
@@ -96,7 +98,7 @@ class MovingPatch(StrokesAndMoves):
         self.size, self.clean = int(evaluator.threat.bound), evaluator.clean_fitness()
         canvas = (self.channels, self.size, self.size)
         self.signs = self.clean.new_zeros(self.searches, *canvas, dtype=torch.int8)
-        self.fitness = torch.full_like(self.clean, -torch.inf)
+        self.fitness = self.milestone = torch.full_like(self.clean, -torch.inf)
         self.strokes = Strokes(self.searches, canvas, self.generator, centre_weight=0)
         weights = None if (mask := evaluator.mask) is None else patch_weights(mask, self.size)
         self.places = Places(
@@ -191,6 +193,15 @@ class MovingPatch(StrokesAndMoves):
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         (self._keep_best_place if self.moving else self._keep_good_strokes)(genes, fitness)
         self.queries += genes.shape[1]
+        patience = max(LEAST_PATIENCE, PATIENCE * self.size**2)
+        if self.queries >= patience and self.queries % patience < genes.shape[1]:
+            self._jump_where_stalled()
+
+    def _jump_where_stalled(self) -> None:
+        """Paint that has been fitted to one place loses in any other, so no move would be kept."""
+        stalled = self.fitness - self.milestone < LEAST_PROGRESS * self.fitness.abs()
+        self.place = self.places.draw(1, EXPONENT)[:, 0].where(stalled[:, None], self.place)
+        self.fitness = self.milestone = self.fitness.masked_fill(stalled, -torch.inf)
 
     def _keep_good_strokes(self, genes: Tensor, fitness: Tensor) -> None:
         offspring = genes.shape[1]

@@ -137,3 +137,17 @@ def test_l2_gathers_its_change_where_a_model_ignores_small_ones():
     # At best 11 values of 0.6 reach 3.3. Spread over 45 or more, the change has no effect at all.
     images = torch.zeros(12, 1, 28, 28, dtype=torch.uint8)
     assert ea.attack(model, images, None, ea.L2(2), 500).success.all()
+
+
+def test_a_patch_that_has_stalled_is_painted_afresh_in_another_place():
+    signs = torch.randn(16, 8, generator=torch.Generator().manual_seed(0)).sign()
+
+    def model(x):
+        """On the left any paint nearly wins. On the right only one pattern does, and wholly."""
+        change = 2 * (x[:, 0] - 128 / 255)
+        left, right = change[:, :, :8].abs().sum((1, 2)), (change[:, :, 8:] * signs).sum((1, 2))
+        return torch.stack([0 * left + 8.5, 0.8 * left + right], 1)
+
+    images = torch.full((24, 1, 16, 16), 128, dtype=torch.uint8)
+    early, late = ea.attack(model, images, None, ea.Patch(3), 2500).success_within([150, 2500])
+    assert early < 0.1 and late > 0.4
