@@ -62,6 +62,7 @@ def test_a_search_that_has_stalled_starts_again(method):
             [0 * shift + 0.6, shift.abs().where(shift < 0, shift.clamp(max=0.55))], 1
         )
 
-    images = torch.full((16, 1, 16, 16), 128, dtype=torch.uint8)
-    assert ea.attack(model, images, None, method, 100).success.sum() < 13
-    assert ea.attack(model, images, None, method, 3000).success.sum() >= 15
+    images = torch.full((60, 1, 16, 16), 128, dtype=torch.uint8)
+    # Each start is a toss of a coin. Without restarts L-infinity ends at about two thirds.
+    early, late = ea.attack(model, images, None, method, 3000).success_within([100, 3000])
+    assert early < 0.7 and late > 0.85
