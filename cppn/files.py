@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from cppn.population import ACTIVATIONS, INPUTS, MAX_WEIGHT, OUTPUTS, UNUSED, Population
+from cppn.population import ACTIVATIONS, INPUTS, MAX_TILES, MAX_WEIGHT, OUTPUTS, UNUSED, Population
 
-FORMAT = 1
+FORMATS = (1, 2)
+"""The second adds `tiles`, which a reader of the first would ignore."""
 MAX_NODES = 1024
 MAX_BYTES = 2**22
 _SPARE_NODES = 40
@@ -31,7 +32,7 @@ def to_json(genome: Population) -> str:
         *(array[0].tolist() for array in (genome.source, genome.target, genome.weight)), strict=True
     )
     record = {
-        "format": FORMAT,
+        **({"format": 2, "tiles": genome.tiles} if genome.tiles > 1 else {"format": 1}),
         "channels": genome.channels,
         "nodes": {
             name: ACTIVATIONS[kinds[slot]] for slot, name in names.items() if name not in INPUTS
@@ -78,7 +79,10 @@ def _require(holds: bool, fault: str) -> None:
 
 
 def _build(record: Any) -> Population:
-    _require(record["format"] == FORMAT, f"It has format {record['format']!r}, not {FORMAT}.")
+    _require(record["format"] in FORMATS, f"It has format {record['format']!r}, not 1 or 2.")
+    _require(record["format"] == 1 or "tiles" in record, "It has format 2, but no tiles.")
+    tiles = record.get("tiles", 1)
+    _require(tiles in range(1, MAX_TILES + 1), f"tiles must be a whole number, 1 to {MAX_TILES}.")
     _require(record["channels"] in OUTPUTS, "channels must be 1 or 3.")
     channels, nodes, links = int(record["channels"]), record["nodes"], record["connections"]
     _require(len(nodes) <= MAX_NODES, f"It has more than {MAX_NODES} nodes.")
@@ -114,4 +118,5 @@ def _build(record: Any) -> Population:
         padded([slots[link["from"]] for link in links], UNUSED, 4 * _SPARE_NODES),
         padded([slots[link["to"]] for link in links], 0, 4 * _SPARE_NODES),
         padded([link["weight"] for link in links], 0.0, 4 * _SPARE_NODES),
+        int(tiles),
     )

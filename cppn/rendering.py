@@ -41,13 +41,15 @@ def render(
 ) -> Tensor:
     """uint8 (genomes, channels, height, width) pictures, on the population's device.
 
-    x and y run from -1 to 1 across the picture, so every size shows the same pattern.
-    `working_values` bounds the node values held at once: the picture is drawn in pieces.
+    x and y run from -1 to 1 across the picture, or across half a tile, so every size shows the
+    same pattern. `working_values` bounds the node values held at once: it is drawn in pieces.
     """
     if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
         raise ValueError(f"A picture's sides run from 1 to {MAX_SIDE}, not {height}x{width}.")
-    device, pixels = population.device, height * width
-    shape = (len(population), population.channels)
+    device, tiles = population.device, population.tiles
+    x, columns = _coordinates(width, tiles, tiles > 1, device)
+    y, lines = _coordinates(height, tiles, False, device)
+    shape, pixels = (len(population), population.channels), len(y) * len(x)
     pictures = torch.empty((*shape, pixels), dtype=torch.uint8, device=device)
     if len(population):
         layers, output_rows, rows = _lay_out(population)
@@ -57,16 +59,26 @@ def render(
         for start in range(0, pixels, step):
             places = torch.arange(start, min(start + step, pixels), device=device)
             values = memory[: rows * len(places)].view(rows, -1)
-            _evaluate(layers, _inputs(places, height, width), values)
+            _evaluate(layers, _inputs(x[places % len(x)], y[places // len(x)]), values)
             outputs = values.index_select(0, output_rows).view(*shape, -1).abs_()
             colours = outputs if population.channels == 1 else _rgb_from_hls(outputs)
             pictures[:, :, start : start + step] = colours.mul_(255).round_()
-    return pictures.view(*shape, height, width)
+    pictures = pictures.view(*shape, len(y), len(x))
+    return pictures[..., columns].index_select(2, lines) if tiles > 1 else pictures
 
 
-def _inputs(places: Tensor, height: int, width: int) -> Tensor:
-    x = (2 * (places % width) + 1) / width - 1
-    y = (2 * (places // width) + 1) / height - 1
+def _coordinates(
+    side: int, tiles: int, mirrored: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Along one axis: the different coordinates, each drawn once, and every pixel's among them."""
+    half_pixels = (2 * torch.arange(side, device="cpu") + 1) * tiles % (2 * side)
+    if mirrored:
+        half_pixels = 2 * (side - (half_pixels - side).abs())
+    different, places = half_pixels.unique(return_inverse=True)
+    return (different / side - 1).to(device), places.to(device)
+
+
+def _inputs(x: Tensor, y: Tensor) -> Tensor:
     return torch.stack([x, y, (x * x + y * y).sqrt(), torch.ones_like(x)])
 
 

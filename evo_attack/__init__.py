@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from evo_attack.errors import EvoAttackError, EvoAttackWarning, InputError, ModelError, Unsupported
-from evo_attack.fooling.encodings import CPPN, Direct, Encoding
+from evo_attack.fooling.encodings import CPPN, Direct, Encoding, GradientAscent, Shapes
 from evo_attack.methods.base import Method
 from evo_attack.methods.query_only import L2, Linf, Patch, Pixel
 from evo_attack.methods.suites import Threats
@@ -87,6 +87,7 @@ __all__ = [
     "ExternalSearch",
     "Fooled",
     "Goal",
+    "GradientAscent",
     "GradientSearch",
     "InputError",
     "L2Threat",
@@ -105,6 +106,7 @@ __all__ = [
     "Replayed",
     "Result",
     "Search",
+    "Shapes",
     "SparsePGD",
     "Status",
     "TargetClass",

@@ -20,7 +20,7 @@ from evo_attack.errors import InputError, listed, require_integer
 from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors import shared_workers
 from evo_attack.executors.progress import OnProgress
-from evo_attack.fooling.encodings import Direct, Encoding
+from evo_attack.fooling.encodings import Encoding
 from evo_attack.methods.base import Method
 from evo_attack.methods.query_only import Pixel
 from evo_attack.methods.suites import Entry, Suite, Threats
@@ -42,7 +42,8 @@ from evo_attack.storage.loading import read_result
 from evo_attack.tasks.attack import AttackRun
 from evo_attack.tasks.check import run_check
 from evo_attack.tasks.compare import CompareRun
-from evo_attack.tasks.fool import chosen_classes, run_fooling
+from evo_attack.tasks.defence import DefenceRun
+from evo_attack.tasks.fool import chosen_classes, default_encoding, run_fooling
 from evo_attack.tasks.fool_job import FoolingTask
 from evo_attack.tasks.patch import PatchRun
 from evo_attack.tasks.replay import run_replay
@@ -218,6 +219,7 @@ def fool(
     confidence: float | None = None,
     generations: int | None = None,
     classes: Any = None,
+    access: Access = "scores",
     max_queries: int | None = None,
     batch_size: int | None = None,
     device: Any = None,
@@ -235,12 +237,14 @@ def fool(
     Args:
         model: What `load_model` takes or returns.
         shape: The images' (channels, height, width); by default the model's own.
-        encoding: `Direct()`, the default, for noise; `CPPN()` for regular patterns; or your own.
+        encoding: `Shapes()`, the default, for paintings; `Direct()` for noise; `CPPN()` for
+            regular patterns; `GradientAscent()` as the white-box yardstick; or your own.
         budget: The most queries for the whole run.
         seed: Fixes the result on a given device.
         confidence: Stop once every class has this probability.
         generations: The most generations, the first random one included.
         classes: The classes to evolve, by number or name; by default all.
+        access: What the search may see: "scores", "label", or such as "top5".
         max_queries: The most images that the whole run may send to the model.
         batch_size: The most images in one call to the model.
         device: By default CUDA, where there is one.
@@ -262,7 +266,7 @@ def fool(
         >>> ea.fool("demo:mnist", classes=[3, 7], confidence=0.9).success.tolist()
         [True, True]
     """
-    limits = FoolingLimits(budget, generations, confidence, max_queries)
+    limits = FoolingLimits(budget, generations, confidence, max_queries, access)
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
     paths = {seed: out}
     return _fool(model, shape, encoding, classes, limits, engine, paths, customise, progress)[0]
@@ -280,12 +284,13 @@ def fool_many(
     progress: OnProgress | None = None,
     **options: Any,
 ) -> list[Fooled]:
-    """Independent `fool` runs, one per seed, side by side if there are workers.
+    """Independent `fool` runs, one per seed. They share their batches, or else the workers.
 
     Args:
         model: What `load_model` takes or returns.
         shape: The images' (channels, height, width); by default the model's own.
-        encoding: `Direct()`, the default, for noise; `CPPN()` for regular patterns; or your own.
+        encoding: `Shapes()`, the default, for paintings; `Direct()` for noise; `CPPN()` for
+            regular patterns; `GradientAscent()` as the white-box yardstick; or your own.
         seeds: One for each run.
         classes: The classes to evolve, by number or name; by default all.
         out: A folder, which gets one for each run.
@@ -306,7 +311,8 @@ def fool_many(
     """
     if not seeds:
         raise InputError("seeds is empty.")
-    limits = FoolingLimits(**{f.name: options.pop(f.name, None) for f in fields(FoolingLimits)})
+    given = [field.name for field in fields(FoolingLimits) if field.name in options]
+    limits = FoolingLimits(**{name: options.pop(name) for name in given})
     engine = EngineSettings(**options)
     with run_folder(out, "seeds") as folder:
         paths = {seed: folder.path / f"seed-{seed}" if folder else None for seed in seeds}
@@ -330,10 +336,9 @@ def _fool(
     customise: Customise | None,
     progress: OnProgress | None,
 ) -> list[Fooled]:
-    encoding = Direct() if encoding is None else encoding
-    if not isinstance(encoding, Encoding):
+    if not isinstance(encoding, Encoding | None):
         raise InputError(
-            f"encoding must be an Encoding, such as Direct() or CPPN(), not {encoding!r}."
+            f"encoding must be an Encoding, such as Shapes() or CPPN(), not {encoding!r}."
         )
     for seed in paths:
         require_integer("seed", seed, least=0)
@@ -345,6 +350,7 @@ def _fool(
         if model.shape is None:
             raise InputError("The model does not say its input size. Give shape, such as 3x32x32.")
         chosen = chosen_classes(classes, model)
+        encoding = encoding or default_encoding(folders.values())
         task = FoolingTask(model.shape, encoding, chosen, limits.with_defaults(), engine, customise)
         results = run_fooling(model, task, folders, progress)
     return list(map(_presented, results))
@@ -402,7 +408,7 @@ def train(
     out: str | Path | None = None,
     progress: OnProgress | None = None,
 ) -> Trained:
-    """Train a copy of a torch module against attacks, and keep its best epoch.
+    """Train a copy of a torch module against attacks or fooling images, and keep its best epoch.
 
     Args:
         model: What `load_model` takes or returns.
@@ -439,7 +445,8 @@ def train(
         source = _open(images, labels, model, Selection(limit, first, seed))
         if not isinstance(source, DatasetSource):  # which may vary its images on every read
             source = held_in_memory(source)
-        run = TrainingRun(model, source, method, seed, None if device is None else str(device))
+        kind = DefenceRun if method.mode == "fooling" else TrainingRun
+        run = kind(model, source, method, seed, None if device is None else str(device))
         trained = run.run(folder, progress)
     return _presented(trained)
 

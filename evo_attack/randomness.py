@@ -27,13 +27,12 @@ def derived_seed(*path: int) -> int:
 def private_global_generators(seed: int | None = None) -> Iterator[None]:
     """Let models, datasets and stock DEAP draw from the global generators, then put them back."""
     with _Blocks.lock:
-        generators = [torch.default_generator, *torch.cuda.default_generators]
-        restore = _saved(generators)
+        restore = saved_global_generators()
         if seed is not None:
             random.seed(seed)
             np.random.seed(seed)
             # torch.manual_seed would also reseed devices whose state was not saved.
-            for generator in generators:
+            for generator in _torch_generators():
                 generator.manual_seed(seed)
         if _Blocks.open == 0:
             _Blocks.restore_first = restore
@@ -53,7 +52,13 @@ def exclusive_global_generators(seed: int) -> Iterator[None]:
         yield
 
 
-def _saved(generators: list[torch.Generator]) -> Callable[[], None]:
+def _torch_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
+def saved_global_generators() -> Callable[[], None]:
+    """The function returned puts them back as they are now."""
+    generators = _torch_generators()
     python_state, numpy_state = random.getstate(), np.random.get_state()
     states = [generator.get_state() for generator in generators]
 

@@ -4,7 +4,7 @@ import re
 import tomllib
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
@@ -223,19 +223,21 @@ class AttackSettings:
 
 @dataclass(frozen=True)
 class FoolingLimits:
-    """When a fooling run stops: at the first limit that it meets.
+    """What a fooling run may see, and when it stops: at the first limit that it meets.
 
     Attributes:
         budget: The most queries for the whole run. 40,000 unless generations are given.
         generations: The most generations, the first random one included.
         confidence: Stop once every class has this probability. 0.9999 if no limit is given.
         max_queries: The most images that may be sent to the model, retries included.
+        access: What the search may see of each answer: scores, label, or such as top5.
     """
 
     budget: int | None = None
     generations: int | None = None
     confidence: float | None = None
     max_queries: int | None = None
+    access: Access = "scores"
 
     def __post_init__(self) -> None:
         for name in ("budget", "max_queries"):
@@ -244,11 +246,12 @@ class FoolingLimits:
         if self.generations is not None:
             require_integer("generations", self.generations)
         require_confidence(self.confidence)
+        classes_shown(self.access)
 
     def with_defaults(self) -> "FoolingLimits":
         if self.budget is not None or self.generations is not None:
             return self
-        return FoolingLimits(40_000, None, self.confidence or 0.9999, self.max_queries)
+        return replace(self, budget=40_000, confidence=self.confidence or 0.9999)
 
 
 def read_toml(path: Path, known: Sequence[str]) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from evo_attack.cli.attack import attack_command
 from evo_attack.cli.check import check
 from evo_attack.cli.compare import compare, report
 from evo_attack.cli.demo import demo
-from evo_attack.cli.fool import fool, redraw
+from evo_attack.cli.fool import fool
+from evo_attack.cli.redraw import redraw
 from evo_attack.cli.replay import replay
 from evo_attack.cli.terminal import ExitCode, complain, showing_warnings
 from evo_attack.cli.train import train

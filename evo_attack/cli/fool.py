@@ -1,9 +1,8 @@
-"""The commands for fooling images."""
+"""The command for fooling images."""
 
 import json
 from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -12,35 +11,44 @@ from evo_attack.cli import options
 from evo_attack.cli.replay import replay_rows, save_replay
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError, require_integer
-from evo_attack.fooling.encodings import CPPN, Direct, Encoding
+from evo_attack.fooling.encodings import CPPN, ENCODINGS, Direct, Encoding, Shapes
 from evo_attack.results.formatting import percent, query_rows, share
 from evo_attack.settings import EngineSettings, FoolingLimits, LocalEngineSettings
 
 if TYPE_CHECKING:
     from evo_attack.results.fooling import Fooled
 
+EncodingName = Literal["shapes", "direct", "cppn", "gradient"]
+
 
 @dataclass(frozen=True, kw_only=True)
-class _EitherEncoding(Direct, CPPN, options.Remembering):  # type: ignore[misc]  # two paper()s
-    """The options of both encodings, since `--encoding` chooses between them."""
+class _AnyEncoding(Direct, CPPN, options.Remembering):  # type: ignore[misc]  # two paper()s
+    """The options of all encodings, since `--encoding` chooses between them."""
 
     rate: Annotated[float, Parameter(name="--mutation-rate")] = Direct.rate  # --rate is a server's
 
-    def chosen(self, name: str, paper: bool) -> Encoding:
-        kind = Direct if name == "direct" else CPPN
-        for key in self.given.keys() - {field.name for field in fields(kind)}:
+    def chosen(self, name: str | None, paper: bool) -> Encoding | None:
+        """With no name, it is the first of shapes and direct that has the options given."""
+        if name is None and not (paper or self.given):
+            return None
+        name = name or ("direct" if paper or self._foreign_to(Shapes) else "shapes")
+        kind: Any = ENCODINGS[name]
+        for key in self._foreign_to(kind) | ({"paper"} - set(dir(kind)) if paper else set()):
             option = "mutation-rate" if key == "rate" else key.replace("_", "-")
             raise InputError(f"--{option} does not apply to --encoding {name}.")
         return replace(kind.paper() if paper else kind(), **self.given)
+
+    def _foreign_to(self, kind: type[Encoding]) -> set[str]:
+        return self.given.keys() - {field.name for field in fields(kind)}
 
 
 def fool(
     model: options.ModelSpec,
     /,
     *,
-    encoding: Annotated[Literal["direct", "cppn"], Parameter(group=options.METHOD)] = "direct",
+    encoding: Annotated[EncodingName | None, Parameter(group=options.METHOD)] = None,
     paper: Annotated[bool, Parameter(group=options.METHOD, negative=())] = False,
-    operators: Annotated[_EitherEncoding | None, options.flattened(options.METHOD)] = None,
+    operators: Annotated[_AnyEncoding | None, options.flattened(options.METHOD)] = None,
     classes: Annotated[str | None, Parameter(group=options.SEARCH)] = None,
     limits: Annotated[FoolingLimits | None, options.flattened(options.SEARCH)] = None,
     seed: Annotated[int, Parameter(group=options.SEARCH)] = 0,
@@ -53,15 +61,16 @@ def fool(
     """Evolve, for each class, a meaningless image that the model is sure of.
 
     Args:
-        encoding: `direct` evolves noise, and `cppn` regular patterns.
+        encoding: `shapes`, the default, evolves paintings, `direct` noise and `cppn` regular
+            patterns. `gradient` is the white-box yardstick.
         paper: Start from the settings of Nguyen, Yosinski and Clune.
         classes: The classes to evolve, by number or name, with commas between. By default all.
         seed: Fixes the result on a given device.
-        runs: So many independent runs, with seeds counted up from `seed`.
+        runs: So many independent runs, with seeds counted up from `seed`. They share batches.
         transfer_to: A second model, on which to try the finished images.
     """
     require_integer("runs", runs)
-    chosen = (operators or _EitherEncoding()).chosen(encoding, paper)
+    chosen = (operators or _AnyEncoding()).chosen(encoding, paper)
     output, engine = output or options.Output(), engine or EngineSettings()
     with progress_bar("fool") as progress:
         second = options.load(transfer_to, None) if transfer_to else None
@@ -92,10 +101,15 @@ def fool(
         summaries.append(fooled.summary() | extra)
         if not output.json:
             print_fooled(
-                f"{encoding} images for {loaded.name}",
+                f"{fooled.encoding.name} images for {loaded.name}",
                 fooled,
                 replay_rows(transfer) if transfer else [],
             )
+    if runs > 1 and not output.json:
+        from evo_attack.results.fooling import spread_verdict
+
+        print(*spread_verdict(summaries))
+        print_closing([], arguments["out"])
     if output.json:
         print(json.dumps(summaries if runs > 1 else summaries[0], indent=2))
     return ExitCode.DONE
@@ -116,27 +130,3 @@ def print_fooled(title: str, fooled: "Fooled", more_rows: list[tuple[str, str]])
     ]
     print_table(title, rows + query_rows(summary) + more_rows)
     print_closing(summary["notes"], fooled.folder)
-
-
-def redraw(genome: Path, picture: Path, /, *, width: int = 2048, height: int | None = None) -> None:
-    """Draw a saved CPPN genome at any size.
-
-    Args:
-        genome: A .json file from a run's genomes folder.
-        picture: The PNG to write, which must not exist yet.
-        width: In pixels.
-        height: By default the same as the width.
-    """
-    require_integer("width", width)
-    if picture.suffix.lower() != ".png":
-        raise InputError(f"{picture} must end in .png.")
-    import cppn
-    from evo_attack.data.pictures import to_picture
-
-    try:
-        drawn = cppn.render(cppn.load(genome), width if height is None else height, width)
-        with picture.open("xb") as file:
-            to_picture(drawn[0]).save(file, "PNG")
-    except (ValueError, OSError) as error:
-        raise InputError(str(error)) from error
-    print_closing([], picture)

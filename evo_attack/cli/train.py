@@ -25,12 +25,13 @@ def train(
     device: Annotated[str | None, Parameter(group=options.ENGINE)] = None,
     output: options.OutputOptions = None,
 ) -> None:
-    """Train a copy of a model against attacks. The run folder is then a MODEL.
+    """Train a copy of a model against attacks or fooling images. Its folder is then a MODEL.
 
     Args:
         seed: Fixes the result on a given device.
         device: Such as cpu or cuda:1. By default CUDA, where there is one.
     """
+    from evo_attack.results.rounds import ROUND_COLUMNS, round_rows, rounds_verdict
     from evo_attack.results.training import EPOCH_COLUMNS, epoch_rows, final_verdict
 
     output = output or options.Output()
@@ -45,7 +46,10 @@ def train(
         print(json.dumps(trained.summary() | {"folder": str(trained.folder)}, indent=2))
         return
     summary = trained.summary()
-    title = f"Accuracy on {trained.held_out:,} held-out images, at eps {trained.method.eps:.4g}"
-    print_table(title, epoch_rows(trained.history, summary), EPOCH_COLUMNS)
-    print(*final_verdict(summary))
+    if trained.rounds:
+        print_table("Fooling images after each round", round_rows(trained.rounds), ROUND_COLUMNS)
+    else:
+        title = f"Accuracy on {trained.held_out:,} held-out images, at eps {trained.method.eps:.4g}"
+        print_table(title, epoch_rows(trained.history, summary), EPOCH_COLUMNS)
+    print(*rounds_verdict(trained.rounds, trained.method), *final_verdict(summary))
     print_closing(trained.notes, trained.folder)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 NONE = -1
 """In a column of classes: untargeted, or no valid answer. In `first_success`: there was none."""
+FOOLING_CLASS = "fooling image"
+"""The last class of a model that has been trained to reject them."""
 _NUMBER = re.compile(r"\+?[0-9]{1,9}([.,][0-9]+)?([eE]\+?0*[0-9])?")
 """Also as spreadsheets and `numpy.savetxt` write one: 3,0 or 1.2e+01."""
 

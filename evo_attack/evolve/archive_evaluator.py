@@ -13,6 +13,7 @@ from evo_attack.data.image_format import Shape, shape_text
 from evo_attack.errors import InputError
 from evo_attack.evolve.archive import Archive
 from evo_attack.evolve.evaluator import REPEATS, Evaluator, require_images
+from evo_attack.oracle.answers import ABSENT
 from evo_attack.oracle.counting import UNLIMITED, Oracle
 from evo_attack.settings import FoolingLimits
 
@@ -26,6 +27,8 @@ class ArchiveEvaluator(Evaluator):
 
     Attributes:
         predicted: (cells,) the model's top class for each confirmed elite, or else NONE.
+        shown: (children, classes) what the latest generation's answers showed. None for logits,
+            which hide nothing.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class ArchiveEvaluator(Evaluator):
         oracle.open(1, limits.budget or UNLIMITED)
         self._kind = oracle.output_kind
         self.generation, self.active = 0, torch.arange(1, device=oracle.device)
+        self.shown: Tensor | None = None
         self.over = self.saw_invalid = self.moved = self.cut_off = False
 
     @property
@@ -47,6 +51,11 @@ class ArchiveEvaluator(Evaluator):
         # A little above the goal, so that it still holds once rounded to float32.
         goal = math.log(self.limits.confidence) + 1e-7 if self.limits.confidence else math.inf
         return (self.archive.fitness < goal).nonzero()[:, 0]
+
+    @property
+    def hidden(self) -> Tensor:
+        """(cells,) whether no answer has given the class any probability."""
+        return (self.archive.fitness - ABSENT).abs() < 1e-3
 
     @property
     def confidence(self) -> Tensor:
@@ -79,7 +88,11 @@ class ArchiveEvaluator(Evaluator):
     def evaluate(self, children: Any, render: Draw) -> Tensor:
         """(children, cells) fitness; minus infinity where the model gave NaN or infinity."""
         outputs = [self.oracle.outputs(images) for images in self._drawn(children, render)]
-        fitness = self._fitness(torch.cat(outputs))
+        return self.judge(torch.cat(outputs))
+
+    def judge(self, outputs: Tensor) -> Tensor:
+        """The same, from the model's numbers for a generation."""
+        fitness = self._fitness(outputs)
         if not self.moved:
             earlier = self.archive.fitness if self.generation else fitness[0]
             self.moved = bool((fitness != earlier).any())
@@ -133,6 +146,7 @@ class ArchiveEvaluator(Evaluator):
             self.archive.fitness.fill_(-torch.inf)
         answers = oracle.read(outputs.double())
         oracle.note_grades(answers)
+        self.shown = answers.shown & answers.valid[:, None] if answers.normalised else None
         self.saw_invalid = self.saw_invalid or not answers.valid.all()
         fitness = answers.log_probabilities[:, self.classes]
         return fitness.where(answers.valid[:, None], -torch.inf)
@@ -167,6 +181,11 @@ class ArchiveEvaluator(Evaluator):
         archive.fitness[cells] = confirmation.believed
         self.predicted[cells] = oracle.read(confirmation.outputs.double()).predicted
         self._confirmed[cells] = archive.births[cells]
+
+
+def log_odds(fitness: Tensor) -> Tensor:
+    """On this scale a gain near certainty counts as much as any other."""
+    return fitness - (-fitness.clamp(max=-1e-15).expm1()).log()
 
 
 def check_room(classes: int, shape: Shape) -> None:

@@ -92,13 +92,18 @@ def select_pairwise(
     return children.where(each_gene, parents), child_fitness.where(wins, parent_fitness)
 
 
+def polynomial_steps(generator: Generator, index: float, *shape: int) -> Tensor:
+    """Within ±255. Larger `index`, smaller steps."""
+    draws = uniform(generator, *shape).sub_(0.5)
+    kept = draws.abs().mul_(2).log_().div_(index + 1).clamp_(min=-20).exp_()
+    return kept.mul_(-255).add_(255).copysign_(draws)
+
+
 def mutate_polynomial(levels: Tensor, generator: Generator, rate: float, index: float) -> Tensor:
-    """Move each uint8 gene with probability `rate`. Larger `index`, smaller steps."""
+    """Move each uint8 gene with probability `rate`."""
     children = levels.clone(memory_format=torch.contiguous_format)
     places = chosen_places(generator, levels.numel(), rate)
-    draws = uniform(generator, len(places)).sub_(0.5)
-    kept = draws.abs().mul_(2).log_().div_(index + 1).clamp_(min=-20).exp_()
-    moved = kept.mul_(-255).add_(255).copysign_(draws).add_(children.view(-1).gather(0, places))
+    moved = polynomial_steps(generator, index, len(places)).add_(children.view(-1)[places])
     children.view(-1).scatter_(0, places, moved.round_().clamp_(0, 255).to(torch.uint8))
     return children
 

@@ -1,9 +1,12 @@
 """Where work runs: in this process, or on Dask workers, behind one interface."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from evo_attack.executors.jobs import Executor, InProcess
+from evo_attack.executors.pooling import open_pool
 from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.settings import EngineSettings
@@ -11,11 +14,19 @@ from evo_attack.settings import EngineSettings
 
 @contextmanager
 def open_executor(
-    model: Model, engine: EngineSettings, surrogates: Sequence[Model] = ()
+    model: Model,
+    engine: EngineSettings,
+    surrogates: Sequence[Model] = (),
+    pooled: Callable[[torch.device], int] = lambda device: 1,
 ) -> Iterator[Executor]:
+    """`pooled` says how many jobs are to share their batches, if they run in this process."""
     if engine.workers is None and engine.scheduler is None:
         with open_session(model, engine.device, engine.compile) as session:
-            yield InProcess(session, surrogates)
+            if (slots := pooled(session.device)) > 1:
+                with open_pool(session, slots) as executor:
+                    yield executor
+            else:
+                yield InProcess(session, surrogates)
     else:
         from evo_attack.executors.cluster import open_cluster  # which needs the extra
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from evo_attack.fooling.encodings import CPPN, Direct
+from evo_attack.fooling.encodings import ENCODINGS
 from evo_attack.methods import METHODS
 
 
@@ -35,7 +35,7 @@ class Stored:
 
 def restored(description: dict[str, Any]) -> Any:
     settings = dict(description)
-    built_in: list[Any] = [*METHODS, Direct, CPPN]
+    built_in: list[Any] = [*METHODS, *ENCODINGS.values()]
     kind = {kind.name: kind for kind in built_in}.get(settings.pop("name"))
     if kind is None or settings.keys() - {field.name for field in fields(kind)}:
         return Stored(description)

@@ -28,9 +28,13 @@ class Choices(PerSearch):
     per_search = ("own", "usual_gain")
 
     def __init__(
-        self, searches: int, values: Sequence[Sequence[float]], generator: Generator
+        self,
+        searches: int,
+        values: Sequence[Sequence[float]],
+        generator: Generator,
+        memory: int = OWN_MEMORY,
     ) -> None:
-        self.generator, device = generator, generator.device
+        self.generator, self._memory, device = generator, memory, generator.device
         self._values = torch.tensor(values, dtype=torch.float32, device=device)
         self._one_hot = torch.eye(len(values[0]), device=device)
         self._pooled = self._values.new_full((2, *self._values.shape), PSEUDO_COUNT)
@@ -54,9 +58,15 @@ class Choices(PerSearch):
         rewards = (gains / self.usual_gain).nan_to_num_(0).clamp_(max=MOST_REWARD)
         drawn = self._one_hot[self._drawn.mT].flatten(2)
         lessons = (torch.stack([rewards, known], 1) @ drawn).view_as(self.own)
-        self.own = lessons.add(self.own, alpha=(1 - 1 / OWN_MEMORY) ** count)
+        self.own = lessons.add(self.own, alpha=(1 - 1 / self._memory) ** count)
         fade = max(0.97, 1 - gains.numel() / POOLED_MEMORY)
         self._pooled = lessons.sum(0).add_(self._pooled, alpha=fade)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"own": self.own, "usual_gain": self.usual_gain, "pooled": self._pooled}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.own, self.usual_gain, self._pooled = state["own"], state["usual_gain"], state["pooled"]
 
 
 def _relative(means: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from evo_attack.errors import InputError, described
 from evo_attack.report.attack_chapter import attack_chapter
 from evo_attack.report.comparison_chapter import comparison_chapter
-from evo_attack.report.fooling_chapter import fooling_chapter
+from evo_attack.report.fooling_chapter import fooling_chapter, seeds_chapter
 from evo_attack.report.parts import Chapter
 from evo_attack.report.training_chapter import training_chapter
 from evo_attack.results.formatting import also_fool, share
@@ -47,6 +47,11 @@ def write_report(folder: RunFolder) -> Path:
 
 def _chapters(folder: RunFolder) -> list[Chapter]:
     record = folder.finished_record()
+    if record["kind"] == "seeds":
+        runs = [RunFolder(folder.file(part)) for part in record["parts"]]
+        chapter = seeds_chapter(folder, runs)
+        replays = [sentence for run in runs for sentence in _replays(run.record())]
+        return [replace(chapter, verdict=[*chapter.verdict, *dict.fromkeys(replays)])]
     if "parts" in record:
         return [
             chapter

@@ -1,7 +1,9 @@
 """What a fooling run found: one image per class."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from deap.tools import Logbook
@@ -93,6 +95,23 @@ class Fooled(BaseResult):
             f"<Fooled: {summary['fooled']} of {len(self.classes)} classes after {self.queries:,} "
             f"queries, median confidence {percent(summary['median_confidence'])}>"
         )
+
+
+def spread_verdict(summaries: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Across the summaries of runs that differ in their seed."""
+
+    def spread(key: str, written: Callable[[float], str]) -> str:
+        values = sorted(summary[key] for summary in summaries)
+        return f"{written(median(values))} (from {written(values[0])} to {written(values[-1])})"
+
+    whole, classes = "{:,.0f}".format, summaries[0]["classes"]
+    sentences = [
+        f"In the median of {len(summaries)} runs, {spread('fooled', '{:g}'.format)} of "
+        f"{classes:,} classes were fooled, after {spread('queries', whole)} queries."
+    ]
+    if all(summary["median_confidence"] is not None for summary in summaries):
+        sentences.append(f"A run's median confidence is {spread('median_confidence', percent)}.")
+    return sentences
 
 
 def _known(confidence: Tensor) -> float | None:

@@ -75,6 +75,13 @@ FOOLING_NOTES = {
         "The scores never moved, so the search was blind. The model may be constant, or its "
         "answers rounded or reduced to a label."
     ),
+    "zero_gradients": (
+        "The gradients were all zero, so this is no yardstick. Evolve shapes, which needs none."
+    ),
+    "hidden": (
+        "No answer showed some of the classes, so their searches had no score to climb. That says "
+        "nothing of how hard they are to fool. Raise the budget."
+    ),
     "answers_vary": (
         "The model's answers to the same image vary, as if at random. Each confidence is what "
         f"{REPEATS_TO_FOOL} of {REPEATS} repeats reached, or the lowest if the budget allowed "

@@ -152,13 +152,34 @@ def confidence_against_generations(history: Lines) -> Plot:
     plot, axes = _start("Generation", "Confidence")
     history = [history[at] for at in np.unique(np.linspace(0, len(history) - 1, 400).astype(int))]
     generations = [int(line["generation"]) + 1 for line in history]
-    # The logit scale shows 99% apart from 99.99%, but has no place for 0 or 1.
-    least, median, most = (
-        np.clip([float(line[name]) for line in history], 1e-4, 1 - 1e-6)
-        for name in ("least", "median", "most")
-    )
+    least, median, most = (_confidences(history, name) for name in ("least", "median", "most"))
     axes.fill_between(generations, least, most, alpha=0.2, gid="worst to best class")
     axes.plot(generations, median, gid="median class", marker="o" if len(history) == 1 else "")
+    return _finish_in_log_odds(plot, axes)
+
+
+def confidence_across_runs(histories: Sequence[Lines]) -> Plot:
+    """A run that has stopped keeps its last confidence."""
+    plot, axes = _start("Queries", "Confidence of the median class")
+    queries = np.linspace(0, max(int(history[-1]["queries"]) for history in histories), 400)
+    curves = [
+        np.interp(queries, [int(line["queries"]) for line in lines], _confidences(lines, "median"))
+        for lines in histories
+    ]
+    least, median, most = np.quantile(curves, [0, 0.5, 1], axis=0)
+    axes.fill_between(queries, least, most, alpha=0.2, gid="worst to best run")
+    axes.plot(queries, median, gid="median run")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params(axis="x", nbins=5)
+    return _finish_in_log_odds(plot, axes)
+
+
+def _confidences(history: Lines, name: str) -> np.ndarray:
+    return np.clip([float(line[name]) for line in history], 1e-4, 1 - 1e-6)
+
+
+def _finish_in_log_odds(plot: Plot, axes: Axes) -> Plot:
+    """That scale shows 99% apart from 99.99%, but has no place for 0 or 1."""
     axes.set_yscale("logit")
     ticks = [1e-4, 0.01, 0.5, 0.99, 0.9999, 0.999999]
     axes.set_yticks(ticks, [f"{100 * tick:g}%" for tick in ticks])
@@ -173,6 +194,17 @@ def accuracy_against_epochs(history: Lines, best_epoch: int) -> Plot:
         axes.plot(epochs, rates, marker="o", markersize=4, gid=label)
     axes.axvline(best_epoch, color="grey", linestyle=":", gid="kept")
     axes.set_ylim(-2, 102)
+    axes.locator_params(axis="x", integer=True)
+    return _finish(plot, axes)
+
+
+def fooled_against_rounds(rounds: Lines) -> Plot:
+    plot, axes = _start("Round", "Classes fooled (%)")
+    # Markers of several sizes, so that equal rates all show.
+    for place, name in enumerate(dict.fromkeys(line["encoding"] for line in rounds)):
+        rates = [100 * own["fooled"] / own["searches"] for own in rounds if own["encoding"] == name]
+        axes.plot(rates, marker="o", markersize=11 - 2.3 * place, gid=name)
+    axes.set_ylim(-4, 104)
     axes.locator_params(axis="x", integer=True)
     return _finish(plot, axes)
 

@@ -1,7 +1,7 @@
 """What training gives back."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,10 +54,14 @@ class Trained(BaseResult):
     Attributes:
         model: A copy of the given model with the best epoch's weights, on the CPU.
         history: Per epoch, the training loss and the accuracies.
-        best_epoch: Counted from 1: the best under PGD, or for plain training the most accurate.
+        best_epoch: Counted from 1: the best under PGD, for `plain` the most accurate, and for
+            `fooling` the last.
         before: The accuracies of the model that was given, and the figures of `final` for it.
         final: The `robust_accuracy` under APGD and a last search by queries, with its
             `robust_interval` and its counts. None if that was left out.
+        rounds: For the mode `fooling`, a line per round and encoding: of so many `searches` for a
+            class, how many `fooled`, their `median_confidence` and a run's `queries`. Round 0 is
+            the model that was given.
     """
 
     model: Model
@@ -70,6 +74,7 @@ class Trained(BaseResult):
     notes: list[Note]
     seconds: float
     folder: Path | None
+    rounds: list[dict[str, Any]] = field(default_factory=list)
 
     def table(self) -> Table:
         """One row per epoch, after one for the model before training, as epoch 0."""
@@ -78,6 +83,8 @@ class Trained(BaseResult):
     def plot(self) -> "Figure":
         from evo_attack.results import plots
 
+        if self.rounds:
+            return plots.fooled_against_rounds(self.rounds)
         return plots.accuracy_against_epochs(with_start(self.history, self.before), self.best_epoch)
 
     def summary(self) -> dict[str, Any]:
@@ -92,6 +99,7 @@ class Trained(BaseResult):
             "robust_accuracy": self.final and self.final["robust_accuracy"],
             "before": self.before,
             "final": self.final,
+            "rounds": self.rounds,
             "seconds": round(self.seconds, 3),
             **summarised(self.notes),
         }

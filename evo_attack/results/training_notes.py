@@ -35,6 +35,8 @@ def training_notes(
             "Those do not count as robust; evo-attack compare gives the reasons.",
             "inconclusive",
         )
+    if mode == "fooling":
+        return
     measure = "robust_accuracy" if final else "pgd_accuracy"
     was, now = before[measure], (final or best)[measure]
     lost = before["clean_accuracy"] - best["clean_accuracy"]

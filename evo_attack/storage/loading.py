@@ -180,7 +180,7 @@ def _training(folder: RunFolder, record: Record) -> Trained:
     return Trained(
         model, Training(**record["method"]), _history(folder, whole=("epoch",)),
         summary["best_epoch"], summary["held_out"], summary["before"], summary["final"],
-        **_shared(folder, summary),
+        **_shared(folder, summary), rounds=summary["rounds"],
     )  # fmt: skip
 
 
@@ -255,4 +255,4 @@ def _joined(genomes: list[cppn.Population]) -> cppn.Population:
         arrays[name] = torch.cat(
             [F.pad(part, (0, widest - part.shape[1]), value=filler) for part in parts]
         )
-    return cppn.Population(genomes[0].channels, **arrays)
+    return cppn.Population(genomes[0].channels, **arrays, tiles=genomes[0].tiles)

@@ -2,11 +2,17 @@
 
 from typing import Any
 
+from evo_attack.fooling.encodings import ENCODINGS
+
 FORMAT = 2
 _ADDED_TO_METHODS = {
     name: {"shrink": False} for name in ("linf", "l2", "patch", "apgd", "sparse-pgd")
 }
 """For each method, the settings that it has gained, with the values that older runs had."""
+_ADDED_TO_ENCODINGS: dict[str, dict[str, Any]] = {
+    "direct": {"tiles": 1, "grid": 0},
+    "cppn": {"tiles": 1, "mutation": "paper"},
+}
 
 
 def completed(record: dict[str, Any]) -> dict[str, Any]:
@@ -30,8 +36,25 @@ def completed(record: dict[str, Any]) -> dict[str, Any]:
         for trial in summary["trials"]:
             _fill(trial, last_search=False)
     if record.get("kind") == "training":
-        _fill(summary, before=None, final=None)
+        _fill(summary, before=None, final=None, rounds=[])
+    if record.get("kind") == "fooling":
+        _complete_fooling(record, identity)
     return record
+
+
+def _complete_fooling(record: dict[str, Any], identity: dict[str, Any]) -> None:
+    """The result names what was run. The identity lets the call that began the run go on."""
+    for settings in (record.get("settings"), identity.get("settings")):
+        _fill(settings, access="scores")
+    ran = record.get("encoding", {})
+    _fill(ran, **_ADDED_TO_ENCODINGS.get(ran.get("name"), {}))
+    begun = identity.get("encoding", {})
+    if begun.get("name") in _ADDED_TO_ENCODINGS and "tiles" not in begun:
+        kind: Any = ENCODINGS[begun["name"]]
+        now = (kind.paper() if begun["parents"] == "uniform" else kind()).describe()
+        if begun.get("max_hidden") == 40:  # the default, which now follows from the size
+            del begun["max_hidden"]
+        _fill(begun, **now)
 
 
 def _fill(part: dict[str, Any] | None, **old_values: Any) -> None:

@@ -1,22 +1,26 @@
 """Whole fooling runs, one per seed."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from evo_attack.data.classes import require_known
+from evo_attack.data.classes import FOOLING_CLASS, require_known
 from evo_attack.data.labels import to_indices
-from evo_attack.errors import InputError
-from evo_attack.evolve.archive_evaluator import check_room
+from evo_attack.errors import InputError, NoGradients, Unsupported
+from evo_attack.evolve.archive_evaluator import MOST_IMAGE_BYTES, check_room
 from evo_attack.executors import open_executor
 from evo_attack.executors.jobs import Executor
 from evo_attack.executors.progress import OnProgress, Progress, announce
+from evo_attack.fooling.encodings import Direct, Encoding, Shapes
 from evo_attack.fooling.map_elites import MOST_CHILDREN
 from evo_attack.models.model import Model
+from evo_attack.models.session import batch_size_for
 from evo_attack.oracle.statistics import Recorder
 from evo_attack.results.fooling import Fooled
 from evo_attack.storage.checkpoints import Checkpoint
@@ -32,10 +36,19 @@ from evo_attack.storage.probes import check_same_model
 from evo_attack.storage.tables import save_fooled
 from evo_attack.tasks.fool_job import FoolingTask, fool_once
 
+USUAL_MOST_CLASSES = 1000
+
+
+def default_encoding(folders: Iterable[RunFolder | None]) -> Encoding:
+    """Shapes, unless a folder holds a run of `Direct()`, which was the default of format 1."""
+    begun = [folder.record().get("identity", {}).get("encoding") for folder in folders if folder]
+    return Direct() if Direct().describe() in begun else Shapes()
+
 
 def chosen_classes(given: Any, model: Model) -> Tensor | None:
-    if given is None:
+    if given is None and model.class_names[-1:] != (FOOLING_CLASS,):
         return None
+    given = list(range(len(model.class_names) - 1)) if given is None else given
     classes = to_indices(given, model.classes, "classes")
     if len(classes) == 0 or len(classes.unique()) < len(classes):
         raise InputError("classes must name at least one class, and none twice.")
@@ -52,7 +65,10 @@ def run_fooling(
 ) -> list[Fooled]:
     """One run for each seed in `folders`. They share `max_queries` equally."""
     limits, results = task.limits, list[Fooled]()
-    check_room(len(model.class_names if task.classes is None else task.classes), task.shape)
+    classes = len(model.class_names if task.classes is None else task.classes)
+    check_room(classes, task.shape)
+    if task.needs_gradients and not (model.differentiable and limits.access == "scores"):
+        raise _lacks_gradients(f"{model.name} gives none, or access hides its scores")
     if model.remote:
         # At worst, every child is confirmed too.
         per_generation = 2 * (task.encoding.children or MOST_CHILDREN)
@@ -61,14 +77,22 @@ def run_fooling(
     if limits.max_queries is not None:
         task = replace(task, limits=replace(limits, max_queries=limits.max_queries // len(folders)))
     under_way: deque[Callable[[], Fooled]] = deque()
+    shares: dict[Recorder, float] = {}
 
     def report(recorder: Recorder, share: float, finished: int) -> None:
+        shares[recorder] = share
         if progress:
-            progress(
-                Progress.of_search((len(results) + share) / len(folders), recorder.sent, finished)
-            )
+            done = sum(shares.values()) / len(folders)
+            progress(Progress.of_search(done, sum(own.sent for own in shares), finished))
 
-    with open_executor(model, task.engine) as executor:
+    def pooled(device: torch.device) -> int:
+        """As many runs as fill a batch twice, since they finish their classes one by one."""
+        children = task.encoding.children or task.encoding.usual_children(classes or 10, task.shape)
+        filling = 2 * batch_size_for(model, task.shape, device, task.engine) // children
+        fitting = MOST_IMAGE_BYTES // (math.prod(task.shape) * (classes or USUAL_MOST_CLASSES))
+        return 1 if task.needs_gradients else min(len(folders), filling, fitting)
+
+    with open_executor(model, task.engine, pooled=pooled) as executor:
         for seed, folder in folders.items():
             if len(under_way) >= executor.slots:
                 results.append(under_way.popleft()())
@@ -76,6 +100,13 @@ def run_fooling(
         while under_way:
             results.append(under_way.popleft()())
     return results
+
+
+def _lacks_gradients(reason: object) -> Unsupported:
+    return Unsupported(
+        f"Gradient ascent needs gradients, but {reason}. The encodings shapes, direct and cppn "
+        "need only answers."
+    )
 
 
 def _start(
@@ -106,7 +137,7 @@ def _start(
         if saved is None:
             raise folder.lost_checkpoint()
         folder.require_unchanged(folder.record().get("files", {}))
-    recorder = recorder_for(folder, "run")
+    recorder = recorder_for(folder, "run", answers=not task.needs_gradients)
     sent = max(recorder.sent, saved[1]["tally"]["sent"] if saved else 0)
     most = task.limits.max_queries
     checks = check_same_model(executor.call, model, folder, most and most - sent)
@@ -115,7 +146,10 @@ def _start(
     wait = executor.start(partial(fool_once, task), recorder, partial(report, recorder))
 
     def finish() -> Fooled:
-        fooled, stats, state = wait()
+        try:
+            fooled, stats, state = wait()
+        except NoGradients as reason:
+            raise _lacks_gradients(reason) from reason
         fooled = replace(fooled, overhead=stats.then(checks).overhead, names=model.classes)
         if folder and folder.finished:
             seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from deap.tools import Logbook
@@ -16,8 +17,8 @@ from evo_attack.evolve.archive_evaluator import ArchiveEvaluator
 from evo_attack.evolve.search import evolve
 from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors.jobs import JobContext
-from evo_attack.fooling.encodings import Direct, Encoding
-from evo_attack.fooling.map_elites import MapElites
+from evo_attack.fooling.encodings import Canvas, Encoding, GradientAscent
+from evo_attack.fooling.map_elites import MapElites, Parts
 from evo_attack.oracle.counting import UNLIMITED, Oracle
 from evo_attack.oracle.statistics import QueryStats
 from evo_attack.randomness import derived_seed, private_global_generators
@@ -27,6 +28,7 @@ from evo_attack.results.notes import FOOLING_NOTES
 from evo_attack.settings import EngineSettings, FoolingLimits
 from evo_attack.storage.checkpoints import Checkpoint, State, prefixed, under
 from evo_attack.storage.journal import Journal
+from evo_attack.whitebox.ascent import Ascent
 
 LEAST_JOURNAL_ROOM = 2**24
 _STATISTICS = ("generation", "queries", "median", "least", "most")
@@ -43,6 +45,10 @@ class FoolingTask:
     seed: int = 0
     saved: State | None = None
 
+    @property
+    def needs_gradients(self) -> bool:
+        return isinstance(self.encoding, GradientAscent)
+
 
 def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStats, State]:
     began, limits, history = time.perf_counter(), task.limits, Logbook()
@@ -54,28 +60,26 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
     if journal:
         journal.start_at(earlier.answered)
     oracle = Oracle(
-        context.session, task.shape, task.engine, max_queries=limits.max_queries,
-        recorder=context.recorder, earlier=earlier,
+        context.session, task.shape, task.engine, access=limits.access,
+        max_queries=limits.max_queries, recorder=context.recorder, earlier=earlier,
     )  # fmt: skip
     used = asdict(limits) | asdict(task.engine) | {"seed": task.seed, "shape": list(task.shape)}
     used.update(batch_size=oracle.batch_size, device=str(oracle.device))
     used["classes"] = None if task.classes is None else task.classes.tolist()
     generator = Generator(oracle.device).manual_seed(derived_seed(task.seed, 0))
     evaluator = ArchiveEvaluator(oracle, generator, task.classes, limits)
-    search, checkpoint = (
-        MapElites(evaluator, task.encoding),
-        Checkpoint(journal.folder if journal else None),
-    )
+    search = (Ascent if task.needs_gradients else MapElites)(evaluator, task.encoding)
+    checkpoint = Checkpoint(journal.folder if journal else None)
     toolbox = search.make_toolbox(task.customise)
     if task.saved:
-        _restore(task.saved, evaluator, history)
+        _restore(task.saved, search, history)
 
     def after_generation() -> None:
         # Every class's score counts here, so snapshots are what keeps the journal small.
         room = max(LEAST_JOURNAL_ROOM, 2 * len(evaluator.classes) * math.prod(task.shape))
         if journal and (checkpoint.due or journal.bytes_recorded > room) and not journal.pending:
             journal.save_latest_as_probes()
-            checkpoint.save(*_snapshot(evaluator, history))
+            checkpoint.save(*_snapshot(search, history))
             journal.forget(oracle.answered)
         if context.report:
             finished = len(evaluator.classes) - len(evaluator.unfinished)
@@ -106,48 +110,72 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
         queries=oracle.answered,
         overhead=stats.overhead,
         history=history,
-        genomes=None if isinstance(task.encoding, Direct) else elites.to("cpu"),
+        genomes=None if isinstance(task.encoding, Canvas) else elites.to("cpu"),
         encoding=task.encoding,
         settings=used,
-        notes=_notes(evaluator),
+        notes=_notes(search),
         seconds=time.perf_counter() - began,
         folder=None,
     )
-    return fooled, stats, _snapshot(evaluator, history)
+    return fooled, stats, _snapshot(search, history)
 
 
-def _snapshot(evaluator: ArchiveEvaluator, history: Logbook) -> State:
+def _snapshot(search: MapElites, history: Logbook) -> State:
+    evaluator = search.evaluator
     tensors, values = evaluator.state()
     genomes = evaluator.archive.genomes
-    arrays = {"images": genomes} if isinstance(genomes, Tensor) else genomes.arrays()
+    parts = {"genomes": {"images": genomes} if isinstance(genomes, Tensor) else genomes}
+    tensors |= _flattened(parts | {"search": search.state()})
     lines = [[line[name] for name in _STATISTICS] for line in history]
-    tensors |= prefixed("genomes", arrays) | {"generator": evaluator.generator.get_state()}
+    tensors["generator"] = evaluator.generator.get_state()
     tensors["history"] = torch.tensor(lines, dtype=torch.float64, device="cpu")
-    values["tally"] = asdict(evaluator.oracle.stats())
+    values |= {"tally": asdict(evaluator.oracle.stats()), "tiles": getattr(genomes, "tiles", 1)}
     return {name: tensor.cpu() for name, tensor in tensors.items()}, values
 
 
-def _restore(saved: State, evaluator: ArchiveEvaluator, history: Logbook) -> None:
+def _restore(saved: State, search: MapElites, history: Logbook) -> None:
+    evaluator = search.evaluator
     evaluator.generator.set_state(saved[0]["generator"])
     tensors = {name: tensor.to(evaluator.oracle.device) for name, tensor in saved[0].items()}
     evaluator.restore(tensors, saved[1])
-    arrays, channels = under("genomes", tensors), evaluator.oracle.shape[0]
-    evaluator.archive.genomes = (
-        arrays["images"] if "images" in arrays else cppn.Population(channels, **arrays)
-    )
+    parts = _nested(tensors, search.channels, saved[1].get("tiles", 1))
+    genomes = parts["genomes"]
+    evaluator.archive.genomes = genomes["images"] if isinstance(genomes, dict) else genomes
+    search.restore(parts.get("search", {}))
     for generation, queries, *confidences in saved[0]["history"].tolist():
         history.record(
             **dict(zip(_STATISTICS, [int(generation), int(queries), *confidences], strict=True))
         )
 
 
-def _notes(evaluator: ArchiveEvaluator) -> list[Note]:
-    oracle = evaluator.oracle
+def _flattened(parts: Parts) -> dict[str, Tensor]:
+    tensors = {}
+    for name, part in parts.items():
+        if isinstance(part, Tensor):
+            tensors[name] = part
+        else:
+            tensors |= prefixed(name, _flattened(part) if isinstance(part, dict) else part.arrays())
+    return tensors
+
+
+def _nested(tensors: dict[str, Tensor], channels: int, tiles: int) -> Any:
+    if "activation" in tensors:
+        return cppn.Population(channels, **tensors, tiles=tiles)
+    return {
+        name: tensors[name] if name in tensors else _nested(under(name, tensors), channels, tiles)
+        for name in {path.partition("/")[0] for path in tensors}
+    }
+
+
+def _notes(search: MapElites) -> list[Note]:
+    evaluator, oracle = search.evaluator, search.evaluator.oracle
     holding = {
         "invalid": evaluator.saw_invalid,
         "cut_off": evaluator.cut_off,
         "labels_only": not oracle.graded,
         "flat": not evaluator.moved,
+        "zero_gradients": search.is_blind,
+        "hidden": evaluator.hidden.any(),
         "answers_vary": oracle.varies,
     }
     return [Note(FOOLING_NOTES[code], code) for code, holds in holding.items() if holds]

@@ -24,9 +24,10 @@ from evo_attack.models.session import Session, choose_device
 from evo_attack.oracle.answers import OutputKind
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results.base import Note, notes_of
+from evo_attack.results.rounds import rounds_notes
 from evo_attack.results.training import Trained
 from evo_attack.results.training_notes import training_notes
-from evo_attack.storage.checkpoints import Checkpoint, prefixed, under
+from evo_attack.storage.checkpoints import Checkpoint, State, prefixed, under
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.identity import code_identity, images_identity, model_identity
 from evo_attack.tasks import yardstick
@@ -54,7 +55,7 @@ class TrainingRun:
             raise InputError(
                 f"{len(source)} images are too few to train on with {held_out} held out."
             )
-        self.source, self.method, self.seed = source, method, seed
+        self.given, self.source, self.method, self.seed = model, source, method, seed
         self.device = choose_device(device, network)
         self.identity = model_identity(model)
         self.network = copy.deepcopy(network)
@@ -69,7 +70,8 @@ class TrainingRun:
         self.held_out, self.training = order[:held_out].sort().values, order[held_out:]
         passes = method.epochs * len(self.training) * training.passes_per_image(method)
         affordable = max(FEWEST_FINAL_IMAGES, passes // yardstick.PASSES_PER_IMAGE)
-        final_images = affordable if method.final_images is None else method.final_images
+        usual = 0 if method.mode == "fooling" else affordable
+        final_images = usual if method.final_images is None else method.final_images
         self.final_images = order[: min(held_out, final_images)]
         # Batches of nearly equal size: BatchNorm cannot train on a last batch of one.
         self.steps_per_epoch = min(
@@ -78,12 +80,13 @@ class TrainingRun:
         self.step, self.loss, self.best_epoch = 0, 0.0, 0
         self.best: dict[str, Tensor] = {}
         self.history = Logbook()
+        self.rounds: list[dict[str, Any]] = []
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def run(self, folder: RunFolder | None, progress: OnProgress | None) -> Trained:
         began, method, checkpoint = time.perf_counter(), self.method, Checkpoint(folder)
-        self._probe()
+        self._prepare()
         weights = [weight for weight in self.network.parameters() if weight.requires_grad]
         self.optimiser = torch.optim.AdamW(weights, weight_decay=method.weight_decay)
         if folder:
@@ -99,16 +102,18 @@ class TrainingRun:
             self.before = (saved and saved[1].get("before")) or self._judge_start(progress)
         if saved:
             self._restore(*saved)
-        total = method.epochs * self.steps_per_epoch
+        total, schedule = (n * self.steps_per_epoch for n in (method.total_epochs, method.epochs))
         if folder and folder.finished and self.step < total:
             raise folder.lost_checkpoint()
         while self.step < total:
             epoch, place = divmod(self.step, self.steps_per_epoch)
+            if self._before_epoch(epoch, progress):
+                checkpoint.save(*self._state())
             order = torch.randperm(
                 len(self.training), generator=self._generator(1, epoch, device="cpu")
             )
             for batch in self.training[order].tensor_split(self.steps_per_epoch)[place:]:
-                self._train_on(batch, (self.step + 0.5) / total)
+                self._train_on(batch, (self.step % schedule + 0.5) / schedule)
                 epoch_ends = self.step % self.steps_per_epoch == 0
                 if epoch_ends:
                     self._judge()
@@ -116,7 +121,13 @@ class TrainingRun:
                     checkpoint.save(*self._state())
                 if progress:
                     progress(Progress(self.step / total, self._status(epoch)))
+        if self._before_epoch(method.total_epochs, progress):
+            checkpoint.save(*self._state())
         return self._finish(folder, began, progress)
+
+    def _before_epoch(self, epoch: int, progress: OnProgress | None) -> bool:
+        """It is also called after the last. Whether it has done work that is worth saving."""
+        return False
 
     def _generator(self, *path: int, device: str | None = None) -> Generator:
         return Generator(device or self.device).manual_seed(derived_seed(self.seed, *path))
@@ -135,8 +146,11 @@ class TrainingRun:
         require_known(labels, self.classes, "The labels")
         return images.to(self.device) / 255, labels.to(self.device)
 
+    def _training_batch(self, indices: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
+        return self._batch(indices)
+
     @torch.no_grad()
-    def _probe(self) -> None:
+    def _prepare(self) -> None:
         with private_global_generators(self.seed):
             images = self.source.take(self.training[: self.method.batch_size].tolist())[0]
             outputs = self.session.scores(images.to(self.device))
@@ -157,7 +171,7 @@ class TrainingRun:
     def _train_on(self, batch: Tensor, done: float) -> None:
         generator = self._generator(2, self.step)
         with private_global_generators(derived_seed(self.seed, 3, self.step)):
-            images, labels = self._batch(batch)
+            images, labels = self._training_batch(batch, generator)
             images = training.augmented(images, self.method, generator)
             # The inner attack meets the model as it will be deployed, and leaves BatchNorm alone.
             set_mode(self.network, False)
@@ -204,28 +218,28 @@ class TrainingRun:
     def _judge(self) -> None:
         self.history.record(epoch=len(self.history) + 1, loss=self.loss, **self._accuracies())
         self.loss = 0.0
-        measures = (
-            ["clean_accuracy"]
-            if self.method.mode == "plain"
-            else ["pgd_accuracy", "clean_accuracy"]
-        )
-        best = max(reversed(self.history), key=lambda line: [line[name] for name in measures])
-        if best is self.history[-1]:
-            self.best_epoch = best["epoch"]
+        if self._is_best_so_far():
+            self.best_epoch = len(self.history)
             self.best = {
                 name: value.to("cpu", copy=True)
                 for name, value in self.network.state_dict().items()
             }
 
+    def _is_best_so_far(self) -> bool:
+        measures = ["clean_accuracy"]
+        measures = measures if self.method.mode == "plain" else ["pgd_accuracy", *measures]
+        best = max(reversed(self.history), key=lambda line: [line[name] for name in measures])
+        return best is self.history[-1]
+
     def _status(self, epoch: int) -> str:
-        status = f"epoch {epoch + 1} of {self.method.epochs}"
+        status = f"epoch {epoch + 1} of {self.method.total_epochs}"
         if self.history:
             status += ", clean {clean_accuracy:.1%}, PGD {pgd_accuracy:.1%}".format(
                 **self.history[-1]
             )
         return status
 
-    def _state(self) -> tuple[dict[str, Tensor], dict[str, object]]:
+    def _state(self) -> State:
         tensors = prefixed("weights", self.network.state_dict()) | prefixed("best", self.best)
         for number, moments in self.optimiser.state_dict()["state"].items():
             tensors |= prefixed(f"optimiser/{number}", moments)
@@ -262,12 +276,13 @@ class TrainingRun:
             notes = self._save_model(folder) if folder else []
             before, final = self.before, self._yardstick(progress, 1, "after training")
             notes += training_notes(self.history, self.best_epoch, self.method.mode, before, final)
+            notes += rounds_notes(self.rounds, self.method) if self.rounds else []
             seconds = time.perf_counter() - began
         # Its spec names the weights that it started from, which workers must not load in its place.
         model = replace(self.model, spec=None)
         trained = Trained(
             model, self.method, self.history, self.best_epoch, len(self.held_out), before, final,
-            notes, seconds, folder.path if folder else None,
+            notes, seconds, folder.path if folder else None, self.rounds,
         )  # fmt: skip
         if folder and not folder.finished:
             folder.update(
@@ -284,6 +299,8 @@ class TrainingRun:
         """A note, if only the weights could be saved."""
         save_file({name: v.contiguous() for name, v in self.best.items()}, folder.file(WEIGHTS))
         folder.write_rows(self.history, "history.csv")
+        if self.rounds:
+            folder.write_rows(self.rounds, "rounds.csv")
         try:
             export(self.model, folder.file(MODEL_FILE))
         except OSError:

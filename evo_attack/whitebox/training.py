@@ -70,7 +70,7 @@ def attacked(
     """The images after the mode's inner attack. `done` runs from 0 to 1."""
     eps = float(method.eps) * (min(1, done / method.warm_up) if method.warm_up else 1)
     mode, steps = method.mode, 1 if method.mode == "fast" else method.steps
-    if mode == "plain":
+    if mode in ("plain", "fooling"):
         return images
     if mode == "mixed" or (mode == "minmax" and steps == 1):
         return fgsm(scores, images, _unscaled(labels), eps)
@@ -96,7 +96,7 @@ def training_loss(
 
 def passes_per_image(method: Training) -> int:
     """There and back, in one epoch."""
-    by_mode = {"plain": 1, "fast": 2, "mixed": 3, "minmax": method.steps + 1}
+    by_mode = {"plain": 1, "fooling": 1, "fast": 2, "mixed": 3, "minmax": method.steps + 1}
     return by_mode.get(method.mode, method.steps + 2)
 
 
