@@ -9,15 +9,15 @@ import math
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Literal
 
 from benchmarking import print_table
 from cyclopts import run
 
 import evo_attack as ea
+from evo_attack.cli.fool import EncodingName
+from evo_attack.fooling.encodings import ENCODINGS
 
 GOAL = 0.9999
-ENCODINGS = {"direct": ea.Direct, "cppn": ea.CPPN}
 
 
 def first_at_goal(fooled: ea.Fooled, statistic: str, measure: str) -> float:
@@ -30,7 +30,7 @@ def main(
     /,
     *,
     shape: str | None = None,
-    encodings: tuple[Literal["direct", "cppn"], ...] = ("direct", "cppn"),
+    encodings: tuple[EncodingName, ...] = tuple(ENCODINGS),
     children: int = 200,
     generations: int = 200,
     seeds: int = 5,
@@ -43,11 +43,12 @@ def main(
     """
     loaded, rows = ea.load_model(model, shape=shape), []
     for name in encodings:
-        paper = replace(ENCODINGS[name].paper(), children=children)
-        for label, encoding, limits in (
-            ("paper", paper, {"generations": generations}),
-            ("default", ENCODINGS[name](), {"budget": children * generations, "confidence": GOAL}),
-        ):
+        kind = ENCODINGS[name]
+        settings = [("default", kind(), {"budget": children * generations, "confidence": GOAL})]
+        if hasattr(kind, "paper"):
+            paper = replace(kind.paper(), children=children)
+            settings.append(("paper", paper, {"generations": generations}))
+        for label, encoding, limits in settings:
             figures = []
             for seed in range(seeds):
                 folder = out and out / f"{name}-{label}-{seed}"

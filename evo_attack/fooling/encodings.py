@@ -29,7 +29,7 @@ class Encoding(Described, ABC):
     Its genomes are a tensor with one row each, on the generator's device.
 
     Attributes:
-        children: Children per generation. By default one per unfinished class, or four for large
+        children: Children per generation. By default one per unfinished class, or eight for large
             shapes; at most 400, and at least 4, or 64 for small CPPNs.
         parents: `unfinished` breeds from each class that is still short of the confidence, in
             turn; `uniform` draws from all classes, as the paper does.
@@ -147,7 +147,7 @@ class Shapes(Canvas, Adaptive):
 
     def usual_children(self, classes: int, shape: Shape) -> int:
         """Shapes on a large image seldom overlap, so the gains of siblings add up."""
-        return 4 * classes if is_large(shape) else super().usual_children(classes, shape)
+        return 8 * classes if is_large(shape) else super().usual_children(classes, shape)
 
     def vary(self, parents: "Tensor", moves: "Tensor", generator: "Generator") -> "Tensor":
         from evo_attack.fooling.painting import paint_shapes

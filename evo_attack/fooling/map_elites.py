@@ -1,5 +1,6 @@
 """MAP-Elites with one cell per class, for any encoding."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ import cppn
 from cppn.population import MAX_WEIGHT
 from evo_attack.errors import InputError
 from evo_attack.evolve.archive import select_in_turn, select_uniform
-from evo_attack.evolve.archive_evaluator import ArchiveEvaluator, log_odds
+from evo_attack.evolve.archive_evaluator import MOST_IMAGE_BYTES, ArchiveEvaluator, log_odds
 from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.operators import no_crossover
 from evo_attack.evolve.search import Search
@@ -47,6 +48,7 @@ class MapElites(Search[ArchiveEvaluator]):
         self._merged: Parts = {}
         self._cells: Tensor | None = None
         self._drawn = 0
+        self._most_children = min(MOST_CHILDREN, MOST_IMAGE_BYTES // math.prod(self.shape))
 
     def state(self) -> Parts:
         choices = self.choices.state() if self.choices else {}
@@ -108,9 +110,8 @@ class MapElites(Search[ArchiveEvaluator]):
             cells = torch.arange(len(evaluator.classes), device=self.generator.device)
         else:
             cells = evaluator.unfinished
-        count = evaluator.affordable(
-            encoding.children or min(encoding.usual_children(len(cells), self.shape), MOST_CHILDREN)
-        )
+        usual = min(encoding.usual_children(len(cells), self.shape), self._most_children)
+        count = evaluator.affordable(encoding.children or usual)
         merged = {name: part[: count // 2] for name, part in self._merged.items()}
         self._cells = parents = self.toolbox.select(cells, count - len(merged.get("cells", ())))
         genomes = evaluator.archive.genomes[parents]
@@ -143,10 +144,11 @@ class MapElites(Search[ArchiveEvaluator]):
                 self.pool.restore({})
 
     def _explore(self, genomes: Any, places: Tensor) -> None:
+        """With moves at random, since those that refine an elite are too timid to lead far."""
         if len(places):
             novel = self.pool.draw(len(places))
             for _ in range(NOVELTY_MUTATIONS - 1):
-                novel = self.toolbox.mutate(novel)
+                novel = self.encoding.mutate(novel, self.evaluator.generation, self.generator)
             genomes[places] = novel
 
     def _merge(self, children: Tensor, cells: Tensor, better: Tensor) -> None:

@@ -16,6 +16,13 @@ RECTANGLE, ELLIPSE, BLUR, STRIPES = range(4)
 
 def paint_shapes(images: Tensor, moves: Tensor, generator: Generator) -> Tensor:
     """One shape on each uint8 image, at any place and angle, by (N, settings) `Shapes.moves`."""
+    pixels_at_once = 2**19 if images.device.type == "cpu" else 2**25
+    size = max(1, pixels_at_once // math.prod(images.shape[2:]))
+    parts = zip(images.split(size), moves.split(size), strict=True)
+    return torch.cat([_painted(*part, generator) for part in parts])
+
+
+def _painted(images: Tensor, moves: Tensor, generator: Generator) -> Tensor:
     count, channels, height, width = images.shape
     side, aspect, opacity, outline, contrast, tiling = moves.T[..., None, None]
     left, top, turn, jitter, phase = uniform(generator, 5, count, 1, 1)

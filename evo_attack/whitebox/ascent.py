@@ -5,7 +5,7 @@ from torch import Tensor
 
 from evo_attack.evolve.archive_evaluator import ArchiveEvaluator
 from evo_attack.fooling.encodings import Encoding
-from evo_attack.fooling.map_elites import MOST_CHILDREN, MapElites, Parts
+from evo_attack.fooling.map_elites import MapElites, Parts
 from evo_attack.oracle.gradients import differentiate
 
 FIRST_STEP, LEAST_STEP, MOST_STEP = 4.0, 1.0, 32.0
@@ -43,7 +43,7 @@ class Ascent(MapElites):
                 "had_slope": torch.zeros_like(fitness, dtype=torch.bool),
             }
         cells = evaluator.unfinished
-        count = evaluator.affordable(min(len(cells), self.encoding.children or MOST_CHILDREN))
+        count = evaluator.affordable(min(len(cells), self.encoding.children or self._most_children))
         self._cells = self.toolbox.select(cells, count)
         return self._climbers["images"][self._cells]
 
