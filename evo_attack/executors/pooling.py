@@ -14,7 +14,7 @@ import torch
 from greenlet import greenlet
 from torch import Tensor
 
-from evo_attack.errors import ModelError, QueriesExhausted, is_out_of_memory, warn
+from evo_attack.errors import ModelError, QueriesExhausted, warn
 from evo_attack.executors.jobs import Executor, Job, JobContext, Report, perform
 from evo_attack.models.backend import Resend
 from evo_attack.models.session import Session
@@ -108,7 +108,7 @@ class _Pool(Executor):
             with torch.no_grad():
                 outputs = self.session.scores(images, requests[0].batch_size, resend)
         except (ModelError, torch.OutOfMemoryError, QueriesExhausted) as error:
-            if len(batch) > 1 and is_out_of_memory(error):
+            if len(batch) > 1:
                 self._most_that_fit = len(images) // 2
             for runner, request in batch.items():
                 self._fail(runner, request, error, shared=len(batch) > 1)
@@ -118,7 +118,7 @@ class _Pool(Executor):
 
     def _fail(self, runner: greenlet, request: _Request, error: Exception, shared: bool) -> None:
         """A job's oracle knows how to recover from a call of its own, so that is tried first."""
-        if shared and not self.session.model.remote:
+        if shared:
             try:
                 request.resend(len(request.images), "a failed call")
                 request.alone = True

@@ -44,11 +44,14 @@ class DefenceRun(TrainingRun):
         if names[-1] != FOOLING_CLASS:
             self._add_class()
             names = (*names, FOOLING_CLASS)
-        self.model = replace(self.model, classes=Classes(names))
+        self.session.model = self.model = replace(self.model, classes=Classes(names))
         self.real_classes = torch.arange(len(names) - 1)
         self.fooling_images = torch.empty(0, *self.source.shape, dtype=torch.uint8)
 
     def _add_class(self) -> None:
+        self.session.model = replace(
+            self.model, classes=Classes()
+        )  # or it would check their number
         images = self.source.take(self.training[:2].tolist())[0].to(self.device)
         with private_global_generators(self.seed), torch.no_grad():
             if self.session.scores(images).shape[1] == 1:

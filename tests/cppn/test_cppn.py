@@ -154,3 +154,33 @@ def test_format_1_keeps_opening(tmp_path):
 def test_a_bad_genome_names_its_fault(change, message):
     with pytest.raises(cppn.GenomeError, match=message):
         cppn.from_json(json.dumps(FORMAT_1 | change))
+
+
+def test_a_tiled_genome_draws_mirrored_tiles_and_keeps_them_in_its_file():
+    plain = grown()
+    tiled = cppn.Population(plain.channels, **plain.arrays(), tiles=2)
+    half = cppn.render(plain, 16, 8)
+    assert torch.equal(cppn.render(tiled, 32, 32), torch.cat([half, half.flip(3)], 3).tile(2, 2))
+    assert [json.loads(cppn.to_json(own[0]))["format"] for own in (plain, tiled)] == [1, 2]
+    assert cppn.from_json(cppn.to_json(tiled[0])).tiles == 2
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_nudge_is_one_change_and_as_small_as_its_step(channels):
+    generator = torch.Generator().manual_seed(0)
+    genomes = cppn.Population.soft(20, channels, generator, max_hidden=6)
+
+    def nudged(change, step=0.01):
+        return cppn.nudge(genomes, generator, *torch.tensor([[change, step, 6]] * 20).T)
+
+    def hidden(population):
+        return set((population.activation[:, population.first_hidden :] >= 0).sum(1).tolist())
+
+    for size in range(1, 7):
+        before, genomes = cppn.render(genomes, 9, 9).float(), nudged(cppn.GROW)
+        assert hidden(genomes) == {size}
+        assert 0 < (cppn.render(genomes, 9, 9) - before).abs().mean() < 1
+    assert hidden(nudged(cppn.GROW)) == hidden(nudged(cppn.PRUNE)) == {5}
+    assert (nudged(cppn.WEIGHT).weight != genomes.weight).sum(1).tolist() == [1] * 20
+    saved = cppn.from_json(cppn.to_json(genomes[0]))
+    assert torch.equal(cppn.render(saved, 9, 9), cppn.render(genomes[0], 9, 9))

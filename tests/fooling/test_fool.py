@@ -12,7 +12,16 @@ from evo_attack.storage.folder import RunFolder
 from evo_attack.testing.toys import SHAPE, Linear, convolutional
 
 each_encoding = pytest.mark.parametrize(
-    "encoding", [ea.Direct(), ea.CPPN(), ea.Direct.paper(), ea.CPPN.paper(30)], ids=str
+    "encoding",
+    [
+        ea.Shapes(),
+        ea.Direct(),
+        ea.CPPN(),
+        ea.Direct.paper(),
+        ea.CPPN.paper(30),
+        ea.GradientAscent(),
+    ],
+    ids=str,
 )
 
 
@@ -58,14 +67,15 @@ def test_the_users_things_come_back_untouched(encoding):
     assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
 
 
-def test_direct_search_nears_a_linear_models_optimum():
+@pytest.mark.parametrize("encoding", [ea.Shapes(), ea.Direct()], ids=str)
+def test_the_search_nears_a_linear_models_optimum(encoding):
     model = Linear((1, 8, 8), classes=2)
     lead = (model.weight[1] - model.weight[0]).detach()
-    found = ea.fool(model, (1, 8, 8), budget=2000).images.flatten(1) - 128.0
+    found = ea.fool(model, (1, 8, 8), encoding, 2000).images.flatten(1) - 128.0
     assert (found[1] @ lead) > 0.95 * 127 * lead.abs().sum() < -(found[0] @ lead)
 
 
-@pytest.mark.parametrize("encoding", [ea.Direct(), ea.CPPN()], ids=str)
+@pytest.mark.parametrize("encoding", [ea.Shapes(), ea.Direct(), ea.CPPN()], ids=str)
 def test_a_real_network_is_fooled_and_the_run_stops_there(encoding):
     fooled = ea.fool("demo:mnist", None, encoding, 8000, confidence=0.99, classes=["2", 7, 3])
     assert fooled.classes.tolist() == [2, 7, 3] and fooled.success.all()
@@ -104,6 +114,7 @@ def test_constant_and_broken_models():
         ({"classes": [4]}, "0 to 3"),
         ({"classes": [1, 1]}, "twice"),
         ({"budget": 1}, "budget"),
+        ({"access": "top0"}, "access"),
         ({"encoding": "cppn"}, "CPPN()"),
     ],
 )
@@ -130,6 +141,21 @@ def test_the_command_its_genomes_and_their_posters(command, tmp_path):
 def test_an_option_of_the_other_encoding_is_refused(command):
     code, _, message = command("fool", "demo:mnist", "--encoding", "cppn", "--mutation-rate", 0.5)
     assert code == 2 and "--mutation-rate does not apply" in message
+    assert "--paper does not" in command("fool", "demo:mnist", "--encoding", "shapes", "--paper")[2]
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("", "shapes"),
+        ("--children 5", "shapes"),
+        ("--paper", "direct"),
+        ("--least-rate 0", "direct"),
+    ],
+)
+def test_with_no_encoding_named_the_options_choose_it(command, words, name):
+    printed = command("fool", "demo:mnist", "--budget", 20, "--json", *words.split())[1]
+    assert json.loads(printed)["encoding"] == name
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -104,6 +104,26 @@ def test_format_1_loads(kind):
             loaded.trials[1].result.adversarial  # noqa: B018
 
 
+def test_an_older_fooling_run_names_what_was_run_and_is_read_back_by_its_call(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "fooling", tmp_path / "run")
+    loaded = ea.load_result(folder)
+    assert loaded.encoding == ea.CPPN(max_hidden=2, tiles=1, mutation="paper")
+    arguments, options = (Linear(), SHAPE, ea.CPPN(max_hidden=2), 400), {"classes": [0, 1]}
+    with pytest.raises(ea.InputError, match="access was 'scores'"):
+        ea.fool(*arguments, access="top1", device="cpu", out=folder, **options)
+    again = ea.fool(*arguments, device="cpu", out=folder, **options)
+    assert torch.equal(again.images, loaded.images) and again.queries == loaded.queries
+
+
+def test_a_folder_begun_when_direct_was_the_default_goes_on_with_it(tmp_path):
+    first = ea.fool(Linear(), SHAPE, ea.Direct(), 60, out=tmp_path)
+    record = json.loads((tmp_path / "run.json").read_text())
+    for name in ("tiles", "grid", "refine_at"):
+        del record["identity"]["encoding"][name], record["encoding"][name]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert torch.equal(ea.fool(Linear(), SHAPE, budget=60, out=tmp_path).images, first.images)
+
+
 def test_an_older_run_does_not_pass_for_one_with_a_mask_or_a_criterion(tmp_path):
     folder = shutil.copytree(FORMAT_1 / "attack", tmp_path / "run")
     for options in ({"mask": (0, 0, 2, 2)}, {"criterion": "top2"}):

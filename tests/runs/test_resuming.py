@@ -79,7 +79,7 @@ def test_an_interrupted_attack_goes_on_to_the_same_result(
 
 
 @pytest.mark.parametrize("interval", [0, 0.01, 99])
-@pytest.mark.parametrize("encoding", [ea.Direct(), ea.CPPN(children=9)], ids=str)
+@pytest.mark.parametrize("encoding", [ea.Shapes(), ea.Direct(), ea.CPPN(children=9)], ids=str)
 def test_an_interrupted_fooling_run_goes_on_to_the_same_result(
     tmp_path, monkeypatch, encoding, interval
 ):
