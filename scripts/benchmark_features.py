@@ -66,12 +66,13 @@ class Case:
         pixels = 1 if side < 100 else 50
         methods = [ea.Pixel(pixels), ea.Linf(), ea.L2(), ea.Patch(side // 8)]
         methods += [ea.FGSM(), ea.PGD(), ea.SparsePGD(pixels), ea.LBFGS()]
-        methods += [ea.UniversalPatch(steps=self.budget // 4), ea.Direct(), ea.CPPN()]
+        methods += [ea.UniversalPatch(steps=self.budget // 4), ea.Shapes(), ea.Direct(), ea.CPPN()]
         named = {method.name: method for method in methods}
         named["train"] = ea.Training(epochs=1, batch_size=100 if side < 100 else 8, final_images=0)
         if self.model.differentiable:
             return named
-        return {name: named[name] for name in ("pixel", "linf", "l2", "patch", "direct", "cppn")}
+        by_queries = ("pixel", "linf", "l2", "patch", "shapes", "direct", "cppn")
+        return {name: named[name] for name in by_queries}
 
     def call(self, method: Any, chosen: slice, labels: Tensor) -> Any:
         images = self.images[chosen]
