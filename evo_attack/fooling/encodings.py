@@ -19,7 +19,7 @@ Mutation = Literal["single", "paper"]
 Moves = Mapping[str, Sequence[float]]
 LARGE_SIDE = 64
 """From here on, changing single values does too little."""
-FIRST_CHANGES = 6
+FIRST_CHANGES, FIRST_SHAPES = 6, 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,9 +86,12 @@ class Adaptive(Encoding):
         """One child per parent, by (parents, settings) values from `moves`."""
 
     def mutate(self, parents: Any, generation: int, generator: "Generator") -> Any:
+        moves = self.moves(is_large(getattr(parents, "shape", (0, 0))))
+        return self._vary_at_random(parents, moves, generator)
+
+    def _vary_at_random(self, parents: Any, moves: Moves, generator: "Generator") -> Any:
         from evo_attack.proposals.choices import Choices
 
-        moves = self.moves(is_large(getattr(parents, "shape", (0, 0))))
         at_random = Choices(1, list(moves.values()), generator)
         return self.vary(parents, at_random.draw(len(parents))[0], generator)
 
@@ -135,7 +138,7 @@ class Shapes(Canvas, Adaptive):
             "opacity": (0.1, 0.2, 0.2, 0.4, 0.7, 1),
             "outline": (0, 0, 1, 2, 3, 3),  # rectangle, ellipse, blur, stripes
             "contrast": (1, 1, 1, 1, 1000, 1000),  # which pushes a colour to a corner of the cube
-            "tiling": (-2, -2, -2, 2, -1, 1),  # the tiles a side, negative if they are mirrored
+            "tiling": (-2, -2, -2, -2, 2, 1),  # the tiles a side, negative if they are mirrored
         }
         bolder = {
             "side": (0.07, 0.1, 0.14, 0.2, 0.28, 0.4),
@@ -144,6 +147,14 @@ class Shapes(Canvas, Adaptive):
             "tiling": (-2, -2, 2, 1, 1, 1),
         }
         return moves if large else moves | bolder
+
+    def initialise(self, count: int, shape: Shape, generator: "Generator") -> "Tensor":
+        """On a large canvas that is nearly bare, the search would settle for faint specks."""
+        images = super().initialise(count, shape, generator)
+        moves = {**self.moves(True), "side": (0.05, 0.1, 0.1, 0.2, 0.2, 0.4), "tiling": (-2,) * 6}
+        for _ in range(FIRST_SHAPES if is_large(shape) else 0):
+            images = self._vary_at_random(images, moves, generator)
+        return images
 
     def usual_children(self, classes: int, shape: Shape) -> int:
         """Shapes on a large image seldom overlap, so the gains of siblings add up."""
