@@ -120,11 +120,13 @@ def print_fooled(title: str, fooled: "Fooled", more_rows: list[tuple[str, str]])
     graded = summary["median_confidence"] is not None
     goal = graded and summary["confidence_goal"]
     median, least = percent(summary["median_confidence"]), percent(summary["least_confidence"])
+    on_top = int((fooled.predicted == fooled.classes).sum())
     rows = [
         (
             f"Classes at {100 * goal:g}%" if goal else "Classes reached",
             share(summary["fooled"], summary["classes"]),
         ),
+        *([("At any confidence", share(on_top, summary["classes"]))] if goal else []),
         ("Confidence", f"median {median}, least {least}" if graded else median),
         ("Generations", f"{summary['generations']:,}"),
     ]

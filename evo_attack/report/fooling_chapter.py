@@ -35,7 +35,12 @@ def fooling_chapter(folder: RunFolder) -> Chapter:
         f"The median confidence is {percent(summary['median_confidence'])}, after "
         f"{summary['total_queries']:,} queries.",
     ]
-    sections = [_gallery(folder, record, [(folder, row) for row in folder.rows()])]
+    rows = folder.rows()
+    if (on_top := sum(row["predicted"] == row["class"] for row in rows)) > summary["fooled"]:
+        verdict.append(
+            f"At any confidence, it gives {share(on_top, len(rows))} images their class."
+        )
+    sections = [_gallery(folder, record, [(folder, row) for row in rows])]
     if summary["median_confidence"] is not None:
         plot = plots.confidence_against_generations(folder.rows("history.csv"))
         plot.savefig(folder.file("confidence.png"), dpi=120)
@@ -74,7 +79,7 @@ def seeds_chapter(folder: RunFolder, runs: Sequence[RunFolder]) -> Chapter:
         commands = [_command(first, runs=len(runs), max_queries=most and most * len(runs))]
     return Chapter(
         f"Fooling images: {_kind(first)}, in {len(runs)} runs",
-        [f"A class is fooled if {_claim(first)}.", *spread_verdict(summaries)],
+        [*spread_verdict(summaries), f"A class counts as fooled if {_claim(first)}."],
         list(dict.fromkeys(note for summary in summaries for note in summary["notes"])),
         sections,
         () if first.get("needs_python") else commands,

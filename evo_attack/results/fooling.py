@@ -102,15 +102,18 @@ def spread_verdict(summaries: Sequence[Mapping[str, Any]]) -> list[str]:
 
     def spread(key: str, written: Callable[[float], str]) -> str:
         values = sorted(summary[key] for summary in summaries)
-        return f"{written(median(values))} (from {written(values[0])} to {written(values[-1])})"
+        least, middle, most = map(written, (values[0], median(values), values[-1]))
+        return middle if least == most else f"{middle} (from {least} to {most})"
 
     whole, classes = "{:,.0f}".format, summaries[0]["classes"]
+    goal = summaries[0]["median_confidence"] is not None and summaries[0]["confidence_goal"]
+    reached = f"reached {100 * goal:g}%" if goal else "were fooled"
     sentences = [
         f"In the median of {len(summaries)} runs, {spread('fooled', '{:g}'.format)} of "
-        f"{classes:,} classes were fooled, after {spread('queries', whole)} queries."
+        f"{classes:,} classes {reached}, after {spread('queries', whole)} queries."
     ]
     if all(summary["median_confidence"] is not None for summary in summaries):
-        sentences.append(f"A run's median confidence is {spread('median_confidence', percent)}.")
+        sentences.insert(0, f"A run's median confidence is {spread('median_confidence', percent)}.")
     return sentences
 
 

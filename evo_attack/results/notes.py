@@ -75,6 +75,10 @@ FOOLING_NOTES = {
         "The scores never moved, so the search was blind. The model may be constant, or its "
         "answers rounded or reduced to a label."
     ),
+    "still_rising": (
+        "The run ended while the confidence was still rising, so the model is easier to fool than "
+        "these figures say. Raise the budget, or share it among fewer classes."
+    ),
     "zero_gradients": (
         "The gradients were all zero, so this is no yardstick. Evolve shapes, which needs none."
     ),

@@ -31,6 +31,7 @@ from evo_attack.storage.journal import Journal
 from evo_attack.whitebox.ascent import Ascent
 
 LEAST_JOURNAL_ROOM = 2**24
+RISING = 1.05
 _STATISTICS = ("generation", "queries", "median", "least", "most")
 
 
@@ -113,7 +114,7 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
         genomes=None if isinstance(task.encoding, Canvas) else elites.to("cpu"),
         encoding=task.encoding,
         settings=used,
-        notes=_notes(search),
+        notes=_notes(search, history),
         seconds=time.perf_counter() - began,
         folder=None,
     )
@@ -167,7 +168,14 @@ def _nested(tensors: dict[str, Tensor], channels: int, tiles: int) -> Any:
     }
 
 
-def _notes(search: MapElites) -> list[Note]:
+def _is_still_rising(history: Logbook, goal: float) -> bool:
+    """Whether the median class is short of the goal, and the second half raised its odds."""
+    halfway = sum(2 * line["queries"] <= history[-1]["queries"] for line in history[1:])
+    earlier, last = history[halfway]["median"], history[-1]["median"]
+    return last < goal and last * (1 - earlier) > RISING * earlier * (1 - last)
+
+
+def _notes(search: MapElites, history: Logbook) -> list[Note]:
     evaluator, oracle = search.evaluator, search.evaluator.oracle
     holding = {
         "invalid": evaluator.saw_invalid,
@@ -177,5 +185,6 @@ def _notes(search: MapElites) -> list[Note]:
         "zero_gradients": search.is_blind,
         "hidden": evaluator.hidden.any(),
         "answers_vary": oracle.varies,
+        "still_rising": _is_still_rising(history, evaluator.limits.confidence or 0.99),
     }
     return [Note(FOOLING_NOTES[code], code) for code, holds in holding.items() if holds]

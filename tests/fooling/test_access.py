@@ -28,7 +28,7 @@ def test_a_class_that_is_hidden_at_first_is_found(model, access):
 def test_a_class_that_was_never_shown_is_not_called_hard():
     fooled = ea.fool(brightness, (1, 28, 28), None, 30, classes=[0, 50], access="top3")
     assert fooled.success.tolist() == [False, True]
-    assert [note.code for note in fooled.notes] == ["hidden"]
+    assert fooled.notes[0].code == "hidden"
 
 
 def test_gradient_ascent_reaches_a_linear_models_optimum():

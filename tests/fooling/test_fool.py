@@ -82,6 +82,11 @@ def test_a_real_network_is_fooled_and_the_run_stops_there(encoding):
     assert (fooled.confidence >= 0.99).all() and fooled.queries < 4000
 
 
+def test_a_short_run_does_not_pass_for_a_model_that_is_hard_to_fool():
+    short, whole = (ea.fool("demo:mnist", budget=budget, confidence=0.99) for budget in (100, 9000))
+    assert [note.code for note in short.notes] == ["still_rising"] and whole.notes == []
+
+
 def test_the_papers_settings():
     paper = ea.Direct.paper()
     assert [paper.rate_at(generation) for generation in (999, 1000, 2000)] == [0.1, 0.05, 0.025]

@@ -1,7 +1,5 @@
 """Images of 64 pixels a side, against models whose best image is known."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,9 +47,23 @@ def test_shapes_learns_that_tiles_do_not_pay():
 
 
 def test_the_gains_of_siblings_are_all_kept():
-    merging = ea.Shapes(children=100)
-    best_alone = replace(merging, parents="uniform")
-    assert reached(merging, REPEATED, 800) > reached(best_alone, REPEATED, 800) + 0.03
+    def rows_lit(parents):
+        def customise(toolbox):
+            def light_a_row_each(images):
+                images[range(len(images)), :, range(len(images))] = 255
+                return images
+
+            toolbox.register("initialise", lambda count: torch.zeros(count, *SHAPE).byte())
+            toolbox.register("mutate", light_a_row_each)
+
+        def model(x):
+            return torch.stack([torch.full((len(x),), -2.0), x.mean((1, 2, 3))], 1)
+
+        encoding = ea.Shapes(children=30, parents=parents)
+        fooled = ea.fool(model, SHAPE, encoding, generations=3, classes=[1], customise=customise)
+        return int(fooled.images[0, 0, :, 0].count_nonzero())
+
+    assert (rows_lit("unfinished"), rows_lit("uniform")) == (30, 2)
 
 
 @pytest.mark.parametrize("tiling", [-2, 2, -1, 1])
