@@ -43,7 +43,7 @@ def mutate(
     editor.change_weights(rates.change_weight, weight_step)
     editor.change_activations(rates.change_activation)
     editor.delete_connection(rates.delete_connection)
-    editor.delete_node(editor.happens(rates.delete_node))
+    editor.delete_node(rates.delete_node)
     editor.add_node(rates.add_node)
     editor.add_connection(rates.add_connection)
     return editor.genomes
@@ -91,7 +91,7 @@ class _Editor:
 
     def delete_connection(self, rate: float) -> None:
         link, possible = self._choose(self.genomes.source != UNUSED)
-        _put(self.genomes.source, link, UNUSED, possible & self.happens(rate))
+        _put(self.genomes.source, link, UNUSED, possible & self._happens(rate))
 
     def move_weight(self, wanted: Tensor, step: Tensor) -> None:
         weight = self.genomes.weight
@@ -120,12 +120,12 @@ class _Editor:
         self._connect(links, sources, targets, weights, happens)
         return happens
 
-    def delete_node(self, wanted: Tensor) -> Tensor:
-        """Where one was deleted."""
+    def delete_node(self, wanted: Tensor | float) -> Tensor:
+        """From these genomes, or at this rate. Where one was deleted."""
         genomes = self.genomes
         hidden = (genomes.activation != UNUSED) & (self.slots >= genomes.first_hidden)
         node, possible = self._choose(hidden)
-        happens = possible & wanted
+        happens = possible & (wanted if isinstance(wanted, Tensor) else self._happens(wanted))
         _put(genomes.activation, node, UNUSED, happens)
         touching = (genomes.source == node) | (genomes.target == node)
         genomes.source.masked_fill_(touching & happens, UNUSED)
@@ -137,7 +137,7 @@ class _Editor:
         link, has_link = self._choose(genomes.source != UNUSED)
         spare_link, has_spare_link = self._choose(genomes.source == UNUSED)
         node, has_spare_node = self._choose(genomes.activation == UNUSED)
-        happens = has_link & has_spare_link & has_spare_node & self.happens(rate)
+        happens = has_link & has_spare_link & has_spare_node & self._happens(rate)
         start, end = genomes.source.gather(1, link).clamp(min=0), genomes.target.gather(1, link)
         low, high = genomes.rank.gather(1, start), genomes.rank.gather(1, end)
         rank = low + 1 + (self._uniform(len(genomes), 1) * (high - low)).long()
@@ -162,7 +162,7 @@ class _Editor:
         spare_link, has_spare_link = self._choose(genomes.source == UNUSED)
         weight = (2 * self._uniform(len(genomes), 1) - 1) * MAX_WEIGHT
         self._connect(
-            spare_link, start, end, weight, has_start & has_spare_link & self.happens(rate)
+            spare_link, start, end, weight, has_start & has_spare_link & self._happens(rate)
         )
 
     def _connect(
@@ -186,7 +186,7 @@ class _Editor:
         slots = torch.searchsorted(counts, numbers).clamp(max=allowed.shape[1] - 1)
         return slots, counts[:, -1:] >= count
 
-    def happens(self, rate: float) -> Tensor:
+    def _happens(self, rate: float) -> Tensor:
         return self._uniform(len(self.genomes), 1) < rate
 
     def _activations(self, *shape: int) -> Tensor:
