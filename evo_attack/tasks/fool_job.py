@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -53,10 +53,7 @@ class FoolingTask:
 
 def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStats, State]:
     began, limits, history = time.perf_counter(), task.limits, Logbook()
-    # Format 1 took every model to give more than labels.
-    earlier = (
-        QueryStats(**{"graded": True} | task.saved[1]["tally"]) if task.saved else QueryStats()
-    )
+    earlier = _stats_in(task.saved) if task.saved else QueryStats()
     journal = context.recorder if isinstance(context.recorder, Journal) else None
     if journal:
         journal.start_at(earlier.answered)
@@ -132,6 +129,13 @@ def _snapshot(search: MapElites, history: Logbook) -> State:
     tensors["history"] = torch.tensor(lines, dtype=torch.float64, device="cpu")
     values |= {"tally": asdict(evaluator.oracle.stats()), "tiles": getattr(genomes, "tiles", 1)}
     return {name: tensor.cpu() for name, tensor in tensors.items()}, values
+
+
+def _stats_in(saved: State) -> QueryStats:
+    """Format 1 never noted that a model gave more than labels, but its history shows that."""
+    stats, confidences = QueryStats(**saved[1]["tally"]), saved[0]["history"][:, 2:]
+    between = (confidences > 1e-30) & (confidences < 1)
+    return replace(stats, graded=stats.graded or bool(between.any()))
 
 
 def _restore(saved: State, search: MapElites, history: Logbook) -> None:

@@ -113,6 +113,8 @@ def test_an_older_fooling_run_names_what_was_run_and_is_read_back_by_its_call(tm
         ea.fool(*arguments, access="top1", device="cpu", out=folder, **options)
     again = ea.fool(*arguments, device="cpu", out=folder, **options)
     assert torch.equal(again.images, loaded.images) and again.queries == loaded.queries
+    assert torch.allclose(again.confidence, loaded.confidence)
+    assert ea.load_result(folder).summary()["median_confidence"] > 0.25
 
 
 def test_a_folder_begun_when_direct_was_the_default_goes_on_with_it(tmp_path):
