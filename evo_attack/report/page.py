@@ -47,7 +47,7 @@ def write_report(folder: RunFolder) -> Path:
 
 def _chapters(folder: RunFolder) -> list[Chapter]:
     record = folder.finished_record()
-    if record["kind"] == "seeds":
+    if record.get("kind") == "seeds":
         runs = [RunFolder(folder.file(part)) for part in record["parts"]]
         chapter = seeds_chapter(folder, runs)
         replays = [sentence for run in runs for sentence in _replays(run.record())]

@@ -107,9 +107,11 @@ def test_no_option_has_two_meanings(name):
 
 def test_rate_paces_the_server_of_a_fooling_run(command):
     with FakeServer() as server:
-        command("fool", server.url(), "--rate", 20, "--budget", 40, "--out", "run", "--paper")
+        command(
+            "fool", server.url(), "--rate", 20, "--budget", 40, "--out=run", "--encoding=direct"
+        )
     record = json.loads(Path("run/run.json").read_text())
-    assert (record["model"]["options"], record["encoding"]["rate"]) == ({"rate": 20}, 0.1)
+    assert (record["model"]["options"], record["encoding"]["rate"]) == ({"rate": 20}, 0.2)
     assert "--mutation-rate=0.2" in Path("run/report.html").read_text()
 
 

@@ -267,7 +267,7 @@ def test_too_many_large_fooling_images_are_refused_at_once(names):
     model = lambda x: calls.append(len(x)) or torch.zeros(len(x), 21_000)  # noqa: E731
     with pytest.raises(ea.InputError, match="at most 3,566 at a time"):
         ea.fool(ea.load_model(model, class_names=names), (3, 224, 224))
-    assert sum(calls) == (0 if names else 16)
+    assert sum(calls) == (0 if names else 32)
 
 
 def test_an_interrupted_run_of_format_1_goes_on(tmp_path):
