@@ -12,7 +12,7 @@ from evo_attack.cli.replay import replay_rows, save_replay
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError, require_integer
 from evo_attack.fooling.encodings import CPPN, ENCODINGS, Direct, Encoding, Shapes
-from evo_attack.results.formatting import percent, query_rows, share
+from evo_attack.results.formatting import confidence_goal, percent, query_rows, share
 from evo_attack.settings import EngineSettings, FoolingLimits, LocalEngineSettings
 
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ class _AnyEncoding(Direct, CPPN, options.Remembering):  # type: ignore[misc]  # 
             return None
         name = name or ("direct" if paper or self._foreign_to(Shapes) else "shapes")
         kind: Any = ENCODINGS[name]
-        for key in self._foreign_to(kind) | ({"paper"} - set(dir(kind)) if paper else set()):
+        if paper and not hasattr(kind, "paper"):
+            raise InputError(f"--paper does not apply to --encoding {name}.")
+        for key in self._foreign_to(kind):
             option = "mutation-rate" if key == "rate" else key.replace("_", "-")
             raise InputError(f"--{option} does not apply to --encoding {name}.")
         return replace(kind.paper() if paper else kind(), **self.given)
@@ -118,12 +120,12 @@ def fool(
 def print_fooled(title: str, fooled: "Fooled", more_rows: list[tuple[str, str]]) -> None:
     summary = fooled.summary()
     graded = summary["median_confidence"] is not None
-    goal = graded and summary["confidence_goal"]
+    goal = confidence_goal(summary)
     median, least = percent(summary["median_confidence"]), percent(summary["least_confidence"])
     on_top = int((fooled.predicted == fooled.classes).sum())
     rows = [
         (
-            f"Classes at {100 * goal:g}%" if goal else "Classes reached",
+            f"Classes at {goal}" if goal else "Classes reached",
             share(summary["fooled"], summary["classes"]),
         ),
         *([("At any confidence", share(on_top, summary["classes"]))] if goal else []),

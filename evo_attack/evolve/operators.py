@@ -103,7 +103,8 @@ def mutate_polynomial(levels: Tensor, generator: Generator, rate: float, index: 
     """Move each uint8 gene with probability `rate`."""
     children = levels.clone(memory_format=torch.contiguous_format)
     places = chosen_places(generator, levels.numel(), rate)
-    moved = polynomial_steps(generator, index, len(places)).add_(children.view(-1)[places])
+    steps = polynomial_steps(generator, index, len(places))
+    moved = steps.add_(children.view(-1).gather(0, places))
     children.view(-1).scatter_(0, places, moved.round_().clamp_(0, 255).to(torch.uint8))
     return children
 

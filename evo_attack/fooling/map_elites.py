@@ -131,11 +131,12 @@ class MapElites(Search[ArchiveEvaluator]):
             own = fitness.gather(1, cells[:, None])[:, 0]
             gains = log_odds(own) - log_odds(evaluator.archive.fitness[cells])
             gains = gains.nan_to_num_(0).clamp_(0, MOST_GAIN).float()
+            known = ~evaluator.hidden[cells]
+            gains *= known
             if self.choices and self._drawn:
-                known = ~evaluator.hidden[cells[: self._drawn]]
-                self.choices.learn((gains[: self._drawn] * known)[None], known.float()[None])
+                self.choices.learn(gains[None, : self._drawn], known[None, : self._drawn].float())
             if isinstance(self.encoding, Canvas) and self.encoding.parents != "uniform":
-                self._merge(children, cells, (gains > 0) & ~evaluator.hidden[cells])
+                self._merge(children, cells, gains > 0)
         evaluator.archive.offer(children, fitness)
         if self.encoding.parents != "uniform" and evaluator.shown is not None:
             if evaluator.hidden.any():

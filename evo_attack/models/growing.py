@@ -16,6 +16,8 @@ def add_class(network: nn.Module, outputs: Callable[[], Tensor]) -> None:
     not be the last one defined.
     """
     before = outputs()
+    if before.shape[1] == 1:
+        raise InputError("A class for fooling images needs a model with a score per class.")
     for layer in reversed(list(network.modules())):
         own = dict(layer.named_parameters(recurse=False))
         rows = {name: own[name] for name in ("weight", "bias") if name in own}

@@ -12,7 +12,7 @@ from evo_attack.report.parts import Card, Chapter, Picture, Section, command
 from evo_attack.report.sheets import enlarged, save_sheet
 from evo_attack.results import plots
 from evo_attack.results.fooling import spread_verdict
-from evo_attack.results.formatting import percent, share
+from evo_attack.results.formatting import confidence_goal, percent, share
 from evo_attack.storage.folder import RunFolder
 
 MOST_IMAGES = 60
@@ -128,10 +128,9 @@ def _kind(record: Record) -> str:
 
 
 def _claim(record: Record) -> str:
-    summary = record["summary"]
-    goal = summary["median_confidence"] is not None and summary["confidence_goal"]
+    goal = confidence_goal(record["summary"])
     claim = f"{record['model']['name']} labels {_kind(record)} as that class"
-    return f"{claim} with {100 * goal:g}% confidence" if goal else claim
+    return f"{claim} with {goal} confidence" if goal else claim
 
 
 def _command(record: Record, **more: Any) -> str:

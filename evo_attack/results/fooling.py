@@ -13,7 +13,7 @@ from cppn import Population
 from evo_attack.data.classes import Classes
 from evo_attack.fooling.encodings import Encoding
 from evo_attack.results.base import BaseResult, Note, Table, known, summarised
-from evo_attack.results.formatting import percent
+from evo_attack.results.formatting import confidence_goal, percent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -106,8 +106,8 @@ def spread_verdict(summaries: Sequence[Mapping[str, Any]]) -> list[str]:
         return middle if least == most else f"{middle} (from {least} to {most})"
 
     whole, classes = "{:,.0f}".format, summaries[0]["classes"]
-    goal = summaries[0]["median_confidence"] is not None and summaries[0]["confidence_goal"]
-    reached = f"reached {100 * goal:g}%" if goal else "were fooled"
+    goal = confidence_goal(summaries[0])
+    reached = f"reached {goal}" if goal else "were fooled"
     sentences = [
         f"In the median of {len(summaries)} runs, {spread('fooled', '{:g}'.format)} of "
         f"{classes:,} classes {reached}, after {spread('queries', whole)} queries."

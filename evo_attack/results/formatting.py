@@ -98,3 +98,9 @@ def captions(row: Mapping[str, str]) -> tuple[str, str]:
         labelled_with(row["clean_predicted_name"], row["clean_confidence"]) + truly,
         labelled_with(row["predicted_name"], row["confidence"]),
     )
+
+
+def confidence_goal(summary: Mapping[str, Any]) -> str:
+    """A fooling run's, such as 99.99%. Empty if it had none, or its model gives only labels."""
+    goal = summary["median_confidence"] is not None and summary["confidence_goal"]
+    return f"{100 * goal:g}%" if goal else ""

@@ -10,8 +10,8 @@ from deap.base import Toolbox
 from torch import Generator, Tensor
 
 from evo_attack.data.classes import FOOLING_CLASS, Classes
-from evo_attack.errors import InputError
 from evo_attack.evolve.operators import integers
+from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors.progress import OnProgress, Progress
 from evo_attack.fooling.encodings import CPPN, Direct, Encoding, GradientAscent, Shapes
 from evo_attack.models.borrowing import set_mode
@@ -49,13 +49,10 @@ class DefenceRun(TrainingRun):
         self.fooling_images = torch.empty(0, *self.source.shape, dtype=torch.uint8)
 
     def _add_class(self) -> None:
-        self.session.model = replace(
-            self.model, classes=Classes()
-        )  # or it would check their number
+        # A session holds the outputs to the number of names, which is about to change.
+        self.session.model = replace(self.model, classes=Classes())
         images = self.source.take(self.training[:2].tolist())[0].to(self.device)
-        with private_global_generators(self.seed), torch.no_grad():
-            if self.session.scores(images).shape[1] == 1:
-                raise InputError("A class for fooling images needs a model with a score per class.")
+        with private_global_generators(self.seed):
             add_class(self.network, lambda: self.session.scores(images))
 
     def _before_epoch(self, epoch: int, progress: OnProgress | None) -> bool:
@@ -68,9 +65,11 @@ class DefenceRun(TrainingRun):
         line["trained_on"] = len(self.fooling_images)
         for number, encoding in enumerate((*EVOLVED, GradientAscent())):
             seed, met = derived_seed(self.seed, 6, finished, number), _Sample(self.source.shape)
-            runs = self._fool(encoding, finished, seed, met, progress)
+            is_trained_on = encoding in EVOLVED and finished < self.method.rounds
+            watch = met.watch if is_trained_on else None
+            runs = self._fool(encoding, finished, seed, watch, progress)
             self.rounds.append(line | _hardness(runs))
-            if encoding in EVOLVED and finished < self.method.rounds:
+            if is_trained_on:
                 found = [fooled.images.unique(dim=0) for fooled in runs]
                 self.fooling_images = torch.cat([self.fooling_images, *found, *met.images])
         return True
@@ -80,7 +79,7 @@ class DefenceRun(TrainingRun):
         encoding: Encoding,
         finished: int,
         seed: int,
-        met: "_Sample",
+        customise: Customise | None,
         progress: OnProgress | None,
     ) -> list[Fooled]:
         def report(now: Progress) -> None:
@@ -92,7 +91,7 @@ class DefenceRun(TrainingRun):
         limits = FoolingLimits(method.fooling_budget, confidence=method.fooling_confidence)
         engine = EngineSettings(device=str(self.device))
         task = FoolingTask(
-            self.source.shape, encoding, self.real_classes, limits, engine, met.watch
+            self.source.shape, encoding, self.real_classes, limits, engine, customise
         )
         # The first round meets the model as it was given.
         model = replace(self.model if finished else self.given, format=self.model.format)

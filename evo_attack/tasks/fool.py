@@ -46,9 +46,9 @@ def default_encoding(folders: Iterable[RunFolder | None]) -> Encoding:
 
 
 def chosen_classes(given: Any, model: Model) -> Tensor | None:
-    if given is None and model.class_names[-1:] != (FOOLING_CLASS,):
-        return None
-    given = list(range(len(model.class_names) - 1)) if given is None else given
+    if given is None:
+        is_defended = model.class_names[-1:] == (FOOLING_CLASS,)
+        return torch.arange(len(model.class_names) - 1, device="cpu") if is_defended else None
     classes = to_indices(given, model.classes, "classes")
     if len(classes) == 0 or len(classes.unique()) < len(classes):
         raise InputError("classes must name at least one class, and none twice.")
