@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,7 +41,8 @@ from evo_attack.settings import Access, AttackSettings, EngineSettings, FoolingL
 from evo_attack.storage.folder import RunFolder, run_folder
 from evo_attack.storage.loading import read_result
 from evo_attack.tasks.attack import AttackRun
-from evo_attack.tasks.check import run_check
+from evo_attack.tasks.check import noise, run_check
+from evo_attack.tasks.class_learning import ClassLearner, Subject
 from evo_attack.tasks.compare import CompareRun
 from evo_attack.tasks.defence import DefenceRun
 from evo_attack.tasks.fool import chosen_classes, default_encoding, run_fooling
@@ -184,9 +186,9 @@ def attack(
         budget, seed, confidence, access, max_queries, unit_size, surrogate_passes
     )
     engine = EngineSettings(batch_size, device, compile, workers, scheduler)
-    with run_folder(out, "attack") as folder:
-        model = load_model(model)
-        source = _open(images, labels, model, Selection(limit, first, seed))
+
+    def attack_on(model: Model) -> Result:
+        source = subject.source
         kind = PatchRun if isinstance(method, UniversalPatch) else AttackRun
         _require_truth_for_each(criterion, source)
         run = kind(
@@ -203,7 +205,13 @@ def attack(
         )
         if model.remote:
             run.announce()
-        result = run.run(folder, customise)
+        return run.run(folder, customise)
+
+    with run_folder(out, "attack") as folder:
+        open_for = partial(_open, images, labels, selection=Selection(limit, first, seed))
+        wanted = criterion.target if isinstance(criterion, TargetClass) else None
+        subject = Subject(load_model(model), open_for, engine, max_queries, wanted, [folder])
+        result = subject.attempt(attack_on)
         if folder and not folder.finished:
             write_contact_sheet(folder)
     return _presented(result)
@@ -349,10 +357,18 @@ def _fool(
         model = load_model(model, shape=shape)
         if model.shape is None:
             raise InputError("The model does not say its input size. Give shape, such as 3x32x32.")
-        chosen = chosen_classes(classes, model)
-        encoding = encoding or default_encoding(folders.values())
-        task = FoolingTask(model.shape, encoding, chosen, limits.with_defaults(), engine, customise)
-        results = run_fooling(model, task, folders, progress)
+        encoding, size = encoding or default_encoding(folders.values()), model.shape
+
+        def fool_on(model: Model) -> list[Fooled]:
+            chosen = chosen_classes(classes, model)
+            task = FoolingTask(size, encoding, chosen, limits.with_defaults(), engine, customise)
+            return run_fooling(model, task, folders, progress)
+
+        learner = ClassLearner(
+            model, lambda _: [(noise(size), None)], engine, limits.max_queries, classes,
+            list(folders.values()),
+        )  # fmt: skip
+        results = learner.attempt(fool_on)
     return list(map(_presented, results))
 
 
@@ -483,9 +499,8 @@ def check(
         >>> ea.check("demo:mnist", "demo:mnist").findings
         []
     """
-    model = load_model(model)
-    source = None if images is None else _open(images, labels, model, Selection())
-    return run_check(model, source, EngineSettings(batch_size, device, compile))
+    open_for = None if images is None else partial(_open, images, labels, selection=Selection())
+    return run_check(load_model(model), open_for, EngineSettings(batch_size, device, compile))
 
 
 def compare(
@@ -585,11 +600,13 @@ def compare(
             loaded = [replace(load_model(m), name=name) for name, m in models.items()]
         else:
             loaded = list(map(load_model, models if isinstance(models, list | tuple) else [models]))
-        subjects = [
-            (model, _open(images, labels, model, Selection(limit, first, seed))) for model in loaded
-        ]
-        _require_truth_for_each(criterion, subjects[0][1])
         target = criterion.target if isinstance(criterion, TargetClass) else None
+        open_for = partial(_open, images, labels, selection=Selection(limit, first, seed))
+        subjects = list[Subject]()
+        for place, model in enumerate(loaded):
+            room = max_queries and max_queries - sum(own.model.learning_cost for own in subjects)
+            subjects.append(Subject(model, open_for, engine, room, target, [folder], str(place)))
+        _require_truth_for_each(criterion, subjects[0].source)
         given["target"] = target if isinstance(target, str | int) else None
         run = CompareRun(
             subjects, suite, criterion, mask, settings, engine, progress, starts, surrogate

@@ -35,6 +35,16 @@ class NoHead(InputError):
     """A published network has no trained classifier on top. It can still be a surrogate."""
 
 
+class UnlistedClasses(InputError):
+    """Classes came by name, and the model has no list of them. Its answers may supply one.
+
+    Attributes:
+        sent: The images that the model received before this showed.
+    """
+
+    sent = 0
+
+
 class ModelError(EvoAttackError, RuntimeError):
     """The model failed while it was being asked."""
 
@@ -81,12 +91,13 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return named or is_out_of_memory(error.__cause__)
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str, package: str | None = None) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"This needs {module} (the `{extra}` extra). Install it: pip install {module}"
+            f"This needs {module} (the `{extra}` extra). Install it: "
+            f"pip install {package or module}"
         ) from error
 
 

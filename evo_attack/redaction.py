@@ -3,7 +3,8 @@
 import base64
 import html
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 from urllib.parse import unquote
 
 MASK = "***"
@@ -20,6 +21,7 @@ _USERS = (
     rf"(){_WORD}(?=@[\w.\[\]:-]*?{_HOST})",
 )
 _QUERIES = (rf"""((?:{_SCHEME}|{_HOST})[^\s?]*\?)[^\s'"]+""", r"""(\?)[^\s'"]*=[^\s'"]*""")
+_JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*)"(\s*:)?')
 _BACKSLASHED = re.compile(r"\\+(?:u([0-9a-f]{4})|x([0-9a-f]{2})|(?=[/'\"]))", re.IGNORECASE)
 
 
@@ -34,6 +36,26 @@ def without_url_credentials(text: str) -> str:
     for form in _USERS * ("@" in text) + _QUERIES * ("?" in text):
         text = re.sub(form, rf"\1{MASK}", text, flags=re.IGNORECASE)
     return text
+
+
+def without_secret_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's options as a run may save them. A request's body may hold a key."""
+    shown = dict(options)
+    if "proxy" in shown:
+        shown["proxy"] = without_url_credentials(shown["proxy"])
+    if not isinstance(shown.get("auth", ""), str):
+        shown["auth"] = type(shown["auth"]).__name__
+    if "body" in shown:
+        shown["body"] = _JSON_VALUE.sub(
+            lambda text: text[0] if text[2] or text[1].startswith("$") else f'"{MASK}"',
+            shown["body"],
+        )
+    return shown
+
+
+def texts_in_body(body: str) -> list[str]:
+    """Its values, other than the image's place."""
+    return [text for text, colon in _JSON_VALUE.findall(body) if not (colon or text[:1] == "$")]
 
 
 class Secrets:

@@ -13,12 +13,16 @@ from evo_attack.errors import InputError, require_choice, require_integer
 
 Access = str
 """How much of an answer a search sees: "scores", "label", or "top" and a number."""
-Outputs = Literal["auto", "logits", "probabilities"]
+Outputs = Literal["auto", "logits", "probabilities", "percentages", "labels", "multi-label"]
 Layout = Literal["nchw", "nhwc", "nhw", "flat-nchw", "flat-nhwc"]
-ProtocolName = Literal["v2", "v2-json", "v1", "mlflow", "image"]
+ChannelOrder = Literal["rgb", "bgr"]
+InputType = Literal["torch", "numpy"]
+ProtocolName = Literal["v2", "v2-json", "v1", "mlflow", "image", "upload", "json"]
+Send = Literal["png", "jpeg", "array"]
 MODEL_FORMS = (
     "demo:cifar10, demo:mnist, timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
-    "package.module:factory, model.pt2, model.onnx, a URL, model.toml or a training run's folder"
+    "package.module:factory, model.pt2, a TorchScript file, model.onnx, a URL, model.toml or a "
+    "training run's folder"
 )
 
 
@@ -71,44 +75,79 @@ def require_confidence(confidence: object) -> None:
         raise InputError(f"confidence must lie between 0 and 1, such as 0.99, not {confidence!r}.")
 
 
+def require_jpeg_quality(name: str, quality: int) -> None:
+    require_integer(name, quality)
+    if quality > 100:
+        raise InputError(f"{name} is a quality from 1 to 100, not {quality}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     """How a model behind a URL is asked.
 
     Attributes:
         protocol: For a URL that does not show it. `v2` is the Open Inference Protocol, `v1` is
-            TensorFlow Serving and KServe v1, and `image` posts one PNG at a time.
-        input_name: For a `v2` server without metadata.
+            TensorFlow Serving and KServe v1. The last three post one image at a time: as the
+            body, as a multipart upload, or within JSON.
+        input_name: The input, upload field or JSON key that takes the image.
+        send: The form of the image, where the server leaves that open.
+        jpeg_quality: From 1 to 100. Below 100, compression uses up much of a threat's bound.
+        body: The whole of a `json` request, with "$image", "$images" or "$data_url" in the image's
+            place. For `upload`, the other fields of the form.
+        reply_labels: A JMESPath expression for the reply's labels, such as `tags[*].name`.
+        reply_scores: The same for its scores.
+        signature_name: TensorFlow Serving's, if it is not serving_default.
         datatype: For a server without metadata: FP32 by default, or such as UINT8.
         in_flight: The most requests at a time.
         rate: The most requests a second.
         timeout: The seconds to wait for a reply.
-        retries: How often a request is sent again after 429, 502, 503, 504 or no reply.
+        retries: How often a request is sent again after 429, 502, 503, 504 or no reply. By default
+            8 times, and for 10 minutes while the server is starting.
         first_wait: The seconds before the first retry. Each wait is twice the last, up to 30.
         token_env: The name of an environment variable that holds a bearer token.
         token_file: A file that holds a bearer token.
         headers_file: A file of `Name: value` lines, sent with every request.
         ca_file: The certificates to trust in place of the system's.
+        proxy: The URL of a proxy to go through. Proxy variables are ignored.
+        auth: An `httpx2.Auth` that signs each request, or file.py:name for one.
     """
 
     protocol: ProtocolName | None = None
     input_name: str | None = None
+    send: Send | None = None
+    jpeg_quality: int | None = None
+    body: str | None = None
+    reply_labels: str | None = None
+    reply_scores: str | None = None
+    signature_name: str | None = None
     datatype: str | None = None
     in_flight: int = 2
     rate: float = 50
     timeout: float = 60
-    retries: int = 8
+    retries: int | None = None
     first_wait: float = 0.1
     token_env: str | None = None
     token_file: Path | None = None
     headers_file: Path | None = None
     ca_file: Path | None = None
+    proxy: str | None = None
+    auth: str | None = None
 
     def __post_init__(self) -> None:
-        if self.protocol is not None:
-            require_choice("protocol", self.protocol, get_args(ProtocolName))
+        for name, kind in (("protocol", ProtocolName), ("send", Send)):
+            if getattr(self, name) is not None:
+                require_choice(name, getattr(self, name), get_args(kind))
+        for name in ("input_name", "reply_labels", "reply_scores", "signature_name", "proxy"):
+            if not isinstance(getattr(self, name), str | None):
+                raise InputError(f"{name} must be text.")
         require_integer("in_flight", self.in_flight)
-        require_integer("retries", self.retries, least=0)
+        if self.retries is not None:
+            require_integer("retries", self.retries, least=0)
+        if self.jpeg_quality is not None:
+            require_jpeg_quality("jpeg_quality", self.jpeg_quality)
+            if self.send not in (None, "jpeg"):
+                raise InputError(f"jpeg_quality cannot go with send={self.send!r}.")
+            object.__setattr__(self, "send", "jpeg")
         for name in ("rate", "timeout", "first_wait"):
             value = getattr(self, name)
             if not (isinstance(value, Real) and 0 < float(value) <= 1e6):
@@ -120,21 +159,29 @@ class ModelSettings:
     """What a model does not say about itself.
 
     Attributes:
+        weights: A .pth, .safetensors or .ckpt file for the network that MODEL builds. Where it
+            holds several sets, name one as FILE:KEY. No code in it is run.
         shape: The model's input as channels x height x width, such as 3x32x32. Images of
             another size are brought to it.
         layout: The order of the input's axes. By default nchw, or what the model declares.
+        channel_order: `bgr` for a model that takes blue first. mean and std follow this order.
+        input_type: What a function takes. By default a tensor, or NumPy if it refuses that.
         input_range: The values for black and white, such as 0,255. By default 0,1.
         mean: Subtracted from those values before the model sees them: one number, or one per
             channel with commas between.
         std: Divides the pixels after that.
         class_names: The class names in the model's order: a file with one per line, names with
             commas between, or just their number.
-        outputs: What the model's numbers are. Log-probabilities count as logits.
+        outputs: What the model's numbers are. Log-probabilities count as logits. `labels` are
+            class numbers, best first, and `multi-label` is a logit for each class on its own.
         output_key: The key or position of the scores, where the model returns several things.
     """
 
+    weights: str | None = None
     shape: str | None = None
     layout: Layout | None = None
+    channel_order: ChannelOrder | None = None
+    input_type: InputType | None = None
     input_range: str | None = None
     mean: str | None = None
     std: str | None = None
@@ -261,6 +308,8 @@ def read_toml(path: Path, known: Sequence[str]) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path} as UTF-8 TOML: {error}") from None
     settings = {key.replace("-", "_").lower(): value for key, value in table.items()}
+    if len(settings) < len(table):
+        raise InputError(f"{path} gives a key twice, in two spellings.")
     for key in settings.keys() - set(known):
         raise InputError(f"{path} has the unknown key {key!r}. Known: {', '.join(known)}.")
     return settings

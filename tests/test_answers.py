@@ -83,7 +83,7 @@ def test_one_logit_that_first_looks_like_a_probability():
     [
         (lambda s: s.repeat(2, 1), "one row of scores per image"),
         (lambda s: s[:, :, None].expand(-1, -1, 3), "one row of scores per image"),
-        (lambda s: None, "NoneType"),
+        (lambda s: None, "null"),
         (lambda s: s.argmax(1), "number of classes"),
     ],
 )

@@ -41,5 +41,12 @@ def check(
             ("Queries spent", f"{found.queries:,}"),
         ]
         print_table(found.model, rows)
-        output.print(plain("\n".join(found.findings) or "Nothing seems wrong."), soft_wrap=True)
+        if found.tried:
+            tried = sorted(found.tried.items(), key=lambda pair: -pair[1])
+            print_table("Settings tried", [(text, share(n, found.images)) for text, n in tried])
+        lines = [f"Request: {found.request}", f"Reply: {found.reply}"] if found.request else []
+        lines += [*found.notes, "\n".join(found.findings) or "Nothing seems wrong."]
+        if found.better or not found.findings:
+            lines.append(f"To attack it: {found.command}")
+        output.print(plain("\n".join(lines)), soft_wrap=True)
     return ExitCode.RUN_FAILED if found.findings else ExitCode.DONE

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from evo_attack.data.image_format import ImageFormat, Shape
-from evo_attack.data.pictures import MAX_PIXELS, fitted, to_picture
+from evo_attack.data.image_format import ImageFormat, Shape, square_shape
+from evo_attack.data.pictures import MAX_PIXELS, fitted, require_16_bits_used, to_picture
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, listed
 
@@ -56,6 +56,8 @@ def _check_unit_range(low: float, high: float) -> None:
 
 def find_layout(shape: tuple[int, ...], image_format: ImageFormat, count: int | None) -> str:
     """The meaning of each axis, such as "NHWC". `count` is the number of labels, if known."""
+    if len(shape) == 1 or (len(shape) == 2 and _is_table_of_images(shape, image_format, count)):
+        return _flat_layout(shape, image_format)
     layouts = [name for name in _LAYOUTS.get(len(shape), ()) if _sizes(shape, name)[1] in (1, 3)]
     if not layouts or 0 in shape:
         raise InputError(
@@ -81,6 +83,31 @@ def find_layout(shape: tuple[int, ...], image_format: ImageFormat, count: int | 
     return layouts[0]
 
 
+def _is_table_of_images(
+    shape: tuple[int, ...], image_format: ImageFormat, count: int | None
+) -> bool:
+    """Or else it is one grey picture."""
+    rows, values = shape
+    if image_format.shape and values == math.prod(image_format.shape):
+        return rows == 1 or count != 1
+    if count == 1 or rows == values or (image_format.shape and shape == image_format.shape[1:]):
+        return False
+    return count == rows or (values >= 64 and square_shape(values) is not None)
+
+
+def _flat_layout(shape: tuple[int, ...], image_format: ImageFormat) -> str:
+    """A lower-case letter is an axis that has been flattened."""
+    wanted = image_format.shape
+    order = image_format.flat_order or ("CHW" if wanted and wanted[0] == 1 else None)
+    if wanted is None or math.prod(wanted) != shape[-1] or order is None or 0 in shape:
+        raise InputError(
+            f"An array of shape {shape} looks like images as flat rows. Reshape it to "
+            "(N, C, H, W) or (N, H, W, C), or give a model that takes such rows its shape (shape= "
+            "or --shape) and, for colour, its layout. One grey picture is (1, 1, H, W)."
+        )
+    return "N" * (len(shape) - 1) + order.lower()
+
+
 def _sizes(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     return tuple(shape[layout.index(axis)] if axis in layout else 1 for axis in "NCHW")
 
@@ -103,8 +130,13 @@ class ArraySource(ImageSource):
         """`count` is the number of labels, if known. `choose` picks from so many images."""
         self._array, self._format = array, image_format
         self.in_memory = isinstance(array, Tensor | np.ndarray)
-        self._layout = find_layout(tuple(array.shape), image_format, count)
-        self.total, channels, height, width = _sizes(tuple(array.shape), self._layout)
+        layout, sizes = find_layout(tuple(array.shape), image_format, count), tuple(array.shape)
+        self._layout, self._row_sizes = layout.upper(), None
+        if not layout.isupper():
+            assert image_format.shape is not None
+            self._row_sizes = [image_format.shape["chw".index(axis)] for axis in layout[-3:]]
+            sizes = (*sizes[:-1], *self._row_sizes)
+        self.total, channels, height, width = _sizes(sizes, self._layout)
         self._stored_shape = (channels, height, width)
         if self.total > MAX_IMAGES or height * width > MAX_PIXELS:
             raise InputError(
@@ -117,6 +149,9 @@ class ArraySource(ImageSource):
         if array.dtype not in (torch.uint8, np.uint8):
             for _ in self._parts():  # each is checked as it is read
                 pass
+        if array.dtype in (torch.uint16, np.uint16, ">u2"):
+            highest = max(int(np.asarray(self._stored(*span)).max()) for span in self._spans())
+            require_16_bits_used(highest, "The array is unclear: ")
 
     def images(self, start: int, stop: int) -> Tensor:
         images = self._levels(start, stop)
@@ -138,17 +173,23 @@ class ArraySource(ImageSource):
     def stored_parts(self) -> Iterator[memoryview]:
         return (part.contiguous().numpy().data for part in self._parts())
 
-    def _parts(self) -> Iterator[Tensor]:
+    def _spans(self) -> Iterator[tuple[int, int]]:
         step = max(1, _VALUES_PER_CHECK // math.prod(self._stored_shape))
-        return (
-            self._levels(start, min(start + step, len(self))) for start in range(0, len(self), step)
-        )
+        return ((start, min(start + step, len(self))) for start in range(0, len(self), step))
 
-    def _levels(self, start: int, stop: int) -> Tensor:
+    def _parts(self) -> Iterator[Tensor]:
+        return (self._levels(*span) for span in self._spans())
+
+    def _stored(self, start: int, stop: int) -> Any:
         places = self.places[start:stop]
         rows = slice(places.start, places.stop) if isinstance(places, range) else places
-        part = self._array[rows if "N" in self._layout else slice(None)]
-        return as_nchw(to_uint8(part), self._layout)
+        return self._array[rows if "N" in self._layout else slice(None)]
+
+    def _levels(self, start: int, stop: int) -> Tensor:
+        levels = to_uint8(self._stored(start, stop))
+        if self._row_sizes:
+            levels = levels.unflatten(-1, self._row_sizes)
+        return as_nchw(levels, self._layout)
 
 
 def held_in_memory(source: ImageSource) -> ImageSource:

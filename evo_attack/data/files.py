@@ -13,7 +13,13 @@ from torch import Tensor
 from evo_attack.data.image_format import ImageFormat, Shape, shape_text
 from evo_attack.data.pictures import IMAGE_SUFFIXES, each_in_parallel, fitted, open_picture
 from evo_attack.data.source import ImageSource
-from evo_attack.errors import InputError, listed
+from evo_attack.errors import InputError, listed, warn
+
+_NO_PICTURES = frozenset({
+    ".csv", ".db", ".html", ".ini", ".ipynb", ".json", ".jsonl", ".log", ".md", ".npz", ".onnx",
+    ".pt", ".pt2", ".pth", ".py", ".pyc", ".safetensors", ".toml", ".tsv", ".txt", ".xlsx", ".xml",
+    ".yaml", ".yml", ".zip",
+})  # fmt: skip
 
 
 def list_images(folder: Path) -> list[str]:
@@ -22,20 +28,26 @@ def list_images(folder: Path) -> list[str]:
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list the images in {folder}: {error}")
 
-    names = []
+    names, left_out = list[str](), list[str]()
     for parent, subfolders, files in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
         if here != folder and "run.json" in files:  # an earlier run's output is no input
             subfolders.clear()
             continue
         subfolders[:] = [name for name in subfolders if not _is_clutter(here / name)]
-        names += [
-            (here / name).relative_to(folder).as_posix()
-            for name in files
-            if Path(name).suffix.lower() in IMAGE_SUFFIXES and not name.startswith(".")
-        ]
+        for name in files:
+            suffix = Path(name).suffix.lower()
+            if not (name.startswith((".", "LICENSE", "README")) or suffix in _NO_PICTURES):
+                group = names if suffix in IMAGE_SUFFIXES else left_out
+                group.append((here / name).relative_to(folder).as_posix())
+    unread = (
+        f"{len(left_out):,} file(s) in {folder} are of no type that is read as a picture, and are "
+        f"left out: {listed(sorted(left_out))}. Save any images among them as PNG."
+    )
     if not names:
-        raise InputError(f"There are no images in {folder}.")
+        raise InputError(f"There are no images in {folder}. {unread * bool(left_out)}".strip())
+    if left_out:
+        warn(unread)
     return sorted(names, key=_natural_order)
 
 

@@ -93,6 +93,8 @@ def _in_memory(
         _require_one_each(total, labels)
         return selection.places(total, labels)
 
+    if hasattr(images, "columns") and hasattr(images, "to_numpy"):  # a data frame of flat rows
+        images = images.to_numpy()
     if isinstance(images, Tensor | np.ndarray | StoredArray):
         return ArraySource(images, image_format, None if labels is None else len(labels), choose)
     if isinstance(images, torch.utils.data.DataLoader):

@@ -14,11 +14,13 @@ from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
 from evo_attack.data.image_format import ImageFormat, Shape
+from evo_attack.data.transforms import publishers_transform
 from evo_attack.errors import InputError
 
 IMAGE_SUFFIXES = frozenset({
-    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png",
-    ".ppm", ".tif", ".tiff", ".webp",
+    ".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".j2k", ".jfif", ".jif", ".jp2",
+    ".jpe", ".jpeg", ".jpf", ".jpg", ".jpx", ".mpo", ".pbm", ".pcx", ".pgm", ".png", ".pnm", ".ppm",
+    ".qoi", ".tga", ".tif", ".tiff", ".webp",
 })  # fmt: skip
 MAX_PIXELS = 2**27
 """The largest file that is decoded: above any phone's photo."""
@@ -40,6 +42,8 @@ def open_picture(path: Path, opaque: bool = False) -> Image.Image:
 
 def as_viewed(picture: Image.Image, opaque: bool = False) -> Image.Image:
     """Upright, 8 bits deep, and on white where it is transparent, unless it must be `opaque`."""
+    # Pillow keeps the high byte of 16-bit colour, and only its plan for decoding says so.
+    was_deep = ";16" in str(getattr(picture, "tile", "")) and "BGR;16" not in str(picture.tile)  # type: ignore[attr-defined]
     picture = ImageOps.exif_transpose(picture)
     if picture.mode == "F":
         raise InputError("floating-point pictures have no fixed scale; save it with 8 or 16 bits")
@@ -47,7 +51,10 @@ def as_viewed(picture: Image.Image, opaque: bool = False) -> Image.Image:
         levels = np.asarray(picture)
         if levels.min() < 0 or levels.max() > 65535:
             raise InputError("its values do not fit in 16 bits")
+        require_16_bits_used(int(levels.max()))
         return Image.fromarray(np.rint(levels / 257).astype(np.uint8))
+    if was_deep:
+        require_16_bits_used(256 * int(np.asarray(picture.convert("RGB")).max()))
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
         try:
             source, screen = io.BytesIO(profile), ImageCms.createProfile("sRGB")
@@ -65,16 +72,30 @@ def as_viewed(picture: Image.Image, opaque: bool = False) -> Image.Image:
     return picture if picture.mode == mode else picture.convert(mode)
 
 
+def require_16_bits_used(highest: int, opening: str = "") -> None:
+    """Cameras and scanners keep 8 to 14 bits in wider numbers, and do not say how many."""
+    if 0 < highest < 2**14:
+        raise InputError(
+            f"{opening}its values reach only {highest:,} of 65,535, so it would be read as nearly "
+            "black; scale it to 8 bits as the model expects"
+        )
+
+
 def fitted(picture: Image.Image, shape: Shape, image_format: ImageFormat) -> Tensor:
     """The picture as a uint8 tensor of `shape`. One of the right size is not resampled."""
     channels, height, width = shape
     picture = picture.convert("L" if channels == 1 else "RGB")
-    if picture.size != (width, height):
+    if picture.size != (width, height) and image_format.transform:
+        assert image_format.shape is not None
+        as_model_takes = picture.convert("L" if image_format.shape[0] == 1 else "RGB")
+        levels = publishers_transform(image_format.transform)(as_model_takes)
+        picture = to_picture(levels).convert(picture.mode)
+    elif picture.size != (width, height):
         size = _size_before_crop(picture.size, (width, height), image_format.resize)
         picture = picture.resize(size, Image.Resampling[image_format.interpolation.upper()])
         left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
         picture = picture.crop((left, top, left + width, top + height))
-    return torch.from_numpy(np.array(picture)).view(height, width, channels).permute(2, 0, 1)
+    return to_tensor(picture)
 
 
 def _size_before_crop(
@@ -97,11 +118,18 @@ def save_png(image: Tensor, path: Path) -> None:
     to_picture(image).save(path, "PNG", compress_level=1)
 
 
-def save_pngs(folder: Path, images: Mapping[str, Tensor]) -> None:
-    """Each image under its file name. The folder is made if there are any."""
-    if images:
+def save_pictures(folder: Path, pictures: Mapping[str, Tensor | bytes]) -> None:
+    """Each under its file name: pixels as a PNG, and a file's content as it is."""
+
+    def save(name: str) -> None:
+        if isinstance(picture := pictures[name], bytes):
+            (folder / name).write_bytes(picture)
+        else:
+            save_png(picture, folder / name)
+
+    if pictures:
         folder.mkdir(exist_ok=True)
-        each_in_parallel(lambda name: save_png(images[name], folder / name), list(images))
+        each_in_parallel(save, list(pictures))
 
 
 def each_in_parallel(function: Callable[[str], T], names: Sequence[str]) -> list[T]:
@@ -110,6 +138,11 @@ def each_in_parallel(function: Callable[[str], T], names: Sequence[str]) -> list
         return list(pool.map(function, names))
 
 
-def read_png(path: Path) -> Tensor:
-    picture = open_picture(path)
-    return fitted(picture, (len(picture.mode), picture.height, picture.width), ImageFormat())
+def to_tensor(picture: Image.Image) -> Tensor:
+    """uint8 (C, H, W), from a picture in mode L or RGB."""
+    levels = torch.from_numpy(np.array(picture))
+    return levels.view(picture.height, picture.width, -1).permute(2, 0, 1)
+
+
+def read_picture(path: Path) -> Tensor:
+    return to_tensor(open_picture(path))

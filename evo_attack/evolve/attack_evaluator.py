@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 from evo_attack.criteria import Criterion, Goal, OutOfTopK, WrongClass
 from evo_attack.data.classes import NONE
 from evo_attack.errors import InputError, QueriesExhausted
+from evo_attack.evolve.compression import AfterJpeg
 from evo_attack.evolve.evaluator import (
     REPEATS,
     REPEATS_TO_BE_RIGHT,
@@ -45,6 +46,7 @@ class AttackEvaluator(Evaluator):
     Attributes:
         active: The rows still searching, in the order in which the search holds them.
         images: With `goals` and `masks`, for all the rows.
+        judged_by: The threat, measured on the images as the model receives them.
         rendering: The rows of the candidates that `render` is drawing.
         projects: Whether candidates are brought within a bound that has been tightened. A search
             that follows `bound` by itself turns this off.
@@ -80,6 +82,8 @@ class AttackEvaluator(Evaluator):
     ) -> None:
         super().__init__(oracle, generator)
         self.threat, self.shrink, self.images, self.goals = threat, shrink, images, goals
+        self._after_jpeg = AfterJpeg(threat, oracle.jpeg) if oracle.jpeg else None
+        self.judged_by = self._after_jpeg or threat
         self.masks, self.gradients, self.projects = masks, gradients, True
         self.clean, self.unit = oracle.read(clean_outputs), unit_of(clean_outputs)
         self.outputs, self.adversarial = clean_outputs.clone(), images.clone()
@@ -240,7 +244,15 @@ class AttackEvaluator(Evaluator):
             rendered = rendered.where(self.masks[rows], self.images[rows])
         if self.shrinking.tightened and self.projects:
             rendered = self.threat.project(self.images[rows], rendered, self.shrinking.bounds[rows])
+        if self._after_jpeg:
+            bounds = self.shrinking.bounds[rows]
+            rendered = self._after_jpeg.project(self.images[rows], rendered, bounds)
         return rendered
+
+    def crowded(self) -> Tensor:
+        """Per row, whether compression leaves too little of the bound to show robustness."""
+        jpeg = self._after_jpeg
+        return jpeg.crowds(self.images) if jpeg else torch.zeros_like(self.fooled)
 
     def masked(self, change: Tensor) -> Tensor:
         """For `render`: (N, C, H, W) changes, with 0 wherever the mask would undo them."""
@@ -258,7 +270,7 @@ class AttackEvaluator(Evaluator):
         self.evidence.add_misses(margin.masked_fill(fools, -torch.inf), candidates, answers.outputs)
         if self._watches_bound:
             pair, bounds = (self.images[rows], candidates), self.shrinking.bounds[rows]
-            within = self.threat.contains(*pair, bounds, self.masks_of(rows))
+            within = self.judged_by.contains(*pair, bounds, self.masks_of(rows))
             self.evidence.tried_within.index_add_(0, rows, within)
         if len(fooling := (fools & answers.valid).nonzero()[:, 0]):
             self._keep_best(candidates, rows, answers, margin, fooling)
@@ -282,9 +294,9 @@ class AttackEvaluator(Evaluator):
         """Each row's best fooling candidate within the threat, the first of a tie."""
         owners = rows[fooling]
         pair = self.images[owners], candidates[fooling]
-        within = self.threat.contains(*pair, self.threat.bound, self.masks_of(owners))
+        within = self.judged_by.contains(*pair, self.threat.bound, self.masks_of(owners))
         if self.shrink:
-            distance = self.threat.distance(*pair).double()
+            distance = self.judged_by.distance(*pair).double()
             strength, within = -distance, within & (distance < self.shrinking.confirmed[owners])
         elif self.goals.by_top_class:
             strength = answers.log_probabilities[fooling].amax(1)
@@ -414,7 +426,7 @@ class AttackEvaluator(Evaluator):
         self.fooled[rows] = True
         self.outputs[rows], self.adversarial[rows] = outputs[held], candidates
         if self.shrink:
-            self.shrinking.confirmed[rows] = self.threat.distance(
+            self.shrinking.confirmed[rows] = self.judged_by.distance(
                 self.images[rows], candidates
             ).double()
             if self.oracle.varies:
@@ -476,7 +488,7 @@ def goals_for(
 ) -> Goal:
     """From the answers to the originals. It raises if the criterion cannot use those."""
     if oracle.columns is None:  # nothing was answered, so there is nothing to judge
-        return Goal.of(WrongClass(), clean, labels=labels.clamp(min=0))
+        return Goal.of(WrongClass(), clean, labels=torch.zeros_like(labels))
     criterion.check_answers(clean)
     labels = labels.clamp(min=0) if criterion.reads_classes else labels
     return Goal.of(

@@ -40,6 +40,8 @@ class ModelRecipe:
         import cloudpickle
 
         options = dict(model.options)
+        if model.learning_cost:
+            options["class_names"] = model.class_names
         if model.remote:
             options["rate"] = options.get("rate", ServerSettings().rate) / workers
         try:

@@ -18,8 +18,11 @@ class Backend(ABC):
     sizes: Sequence[int | None] | None = None
     """Of each axis, the batch first; None where it is free."""
     dtype: np.dtype = np.dtype(np.float32)
+    class_names: Sequence[str] = ()
     most_per_call: int | None = None
-    remote = False
+    remote = takes_files = False
+    first_exchange: tuple[str, str] | None = None
+    """Of a server: a request and its reply, shortened and safe to show."""
     batches_per_call = 16
     """Enough to keep it busy, and few enough that little is lost if the call fails."""
 

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from evo_attack.data.classes import Classes
 from evo_attack.data.image_format import ImageFormat, Shape
-from evo_attack.settings import Layout, Outputs
+from evo_attack.data.jpeg import Jpeg
+from evo_attack.redaction import without_secret_options
+from evo_attack.settings import ChannelOrder, InputType, Layout, Outputs
 
-PREPROCESSING = ("layout", "input_range", "mean", "std", "outputs", "output_key")
+PREPROCESSING = ("layout", "channel_order", "input_range", "mean", "std", "outputs", "output_key")
 """The fields that say how the network is called, and how its answer is read."""
 
 
@@ -24,6 +28,10 @@ class Description:
         spec: As it was given, credentials and all. `name` is what may be shown.
         token: Tells this object from all others, so that a worker loads it only once.
         options: What `load_model` was told beside the spec, so that a run can be repeated.
+        input_dtype: Of a tensor, where the network's weights do not show it.
+        has_head: False where its outputs are known to be features.
+        untrained: Whether its weights are known to be random.
+        learning_cost: If its class names were learned from its answers, the queries that took.
     """
 
     network: Callable[..., Any] = field(repr=False)
@@ -41,6 +49,12 @@ class Description:
     token: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     batch_limits: tuple[int, int | None] = (1, None)
+    channel_order: ChannelOrder = "rgb"
+    input_type: InputType | None = None
+    input_dtype: torch.dtype | None = None
+    has_head: bool = True
+    untrained: bool = False
+    learning_cost: int = 0
 
     @property
     def shape(self) -> Shape | None:
@@ -54,9 +68,16 @@ class Description:
     def remote(self) -> bool:
         return getattr(self.network, "remote", None) is True
 
+    @property
+    def jpeg(self) -> Jpeg | None:
+        """How each image is compressed on its way to a server, if it is."""
+        return getattr(self.network, "jpeg", None) if self.remote else None
+
     def describe(self) -> dict[str, Any]:
         return {
-            **{name: getattr(self, name) for name in ("name", "shape", *PREPROCESSING, "options")},
+            **{name: getattr(self, name) for name in ("name", "shape", *PREPROCESSING)},
+            "options": without_secret_options(self.options),
+            "jpeg": self.jpeg and self.jpeg.quality,
             "from_spec": self.name == self.spec or (self.remote and "://" in self.name),
             "named": self.classes.are_words,
         }

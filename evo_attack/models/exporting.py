@@ -13,7 +13,8 @@ from evo_attack.models.description import PREPROCESSING
 from evo_attack.models.layouts import arranged
 from evo_attack.models.model import Model
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks the channel order and a publisher's transform, whose defaults fit it."""
 DETAILS = "evo-attack.json"
 MODEL_FILE = "model.pt2"
 
@@ -41,7 +42,7 @@ def export(model: Model, path: Path) -> None:
 def with_details(model: Model, text: str) -> Model:
     """The model of an exported program, with what `export` stored beside it."""
     details = json.loads(text)
-    if (written_as := details.pop("format")) != FORMAT:
+    if (written_as := details.pop("format")) not in (1, FORMAT):
         raise InputError(
             f"The model has format {written_as}, and this release reads {FORMAT}. Upgrade it."
         )

@@ -1,50 +1,76 @@
 """Published models, each with the preprocessing and class names that its publisher gives."""
 
-import math
+import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from safetensors.torch import load_file
 
 from evo_attack.data.classes import Classes
 from evo_attack.data.image_format import ImageFormat
+from evo_attack.data.transforms import Scaling, transform_text
 from evo_attack.errors import InputError, NoHead, import_extra, require_choice
 from evo_attack.models.demo_networks import DEMOS
 from evo_attack.models.model import Model
+from evo_attack.models.weights import ANY_CLASS_COUNT, names_of_weights, with_weights
 from evo_attack.randomness import private_global_generators
+from evo_attack.settings import Outputs
+
+Weights = str | Path | None
+"""The user's own, in place of the publisher's, which are then not downloaded if that can be."""
 
 
-def load_demo(name: str) -> Model:
+def _tuned(model: Model, weights: Weights) -> Model:
+    return model if weights is None else with_weights(model, weights)
+
+
+def load_demo(name: str, weights: Weights = None) -> Model:
     require_choice("The demo model", name, DEMOS)
     build, shape, class_names = DEMOS[name]
-    network = build()
+    network = build().eval()
     network.load_state_dict(load_file(Path(__file__).parents[1] / "assets" / f"{name}.safetensors"))
-    return Model(network.eval(), name, ImageFormat(shape), Classes(class_names), outputs="logits")
+    model = Model(network, name, ImageFormat(shape), Classes(class_names), outputs="logits")
+    return _tuned(model, weights)
 
 
-def load_timm(name: str) -> Model:
+def load_timm(name: str, weights: Weights = None) -> Model:
     timm = import_extra("timm", "timm")
-    network = timm.create_model(name, pretrained=True).eval()
-    config = timm.data.resolve_model_data_config(network)
-    channels, height, width = config["input_size"]
-    scaled = (math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"]))
-    resize = scaled if config["crop_mode"] == "squash" else scaled[0] if height == width else None
-    if names := network.pretrained_cfg.get("label_names"):
-        classes = Classes(names)
-    elif subset := timm.data.infer_imagenet_subset(network):
+    network = timm.create_model(name, pretrained=weights is None).eval()
+    if weights is not None and network.num_classes == 0:
+        network.reset_classifier(ANY_CLASS_COUNT)
+    model = _with_timms_transform(network, name, timm.data.resolve_model_data_config(network))
+    classes = _timms_classes(timm, network) if network.num_classes else Classes()
+    return _tuned(replace(model, classes=classes, has_head=network.num_classes > 0), weights)
+
+
+def _with_timms_transform(network: Any, name: str, config: dict[str, Any]) -> Model:
+    image_format = ImageFormat(
+        tuple(config["input_size"]),
+        interpolation=config["interpolation"],
+        transform=transform_text("timm", config),
+    )
+    mean, std = tuple(config["mean"]), tuple(config["std"])
+    return Model(network, name, image_format, mean=mean, std=std, outputs="logits")
+
+
+def _timms_classes(timm: Any, network: Any) -> Classes:
+    config = network.pretrained_cfg
+    if names := config.get("label_names"):
+        if isinstance(names, Mapping):  # which may have gaps
+            by_number = {int(number): name for number, name in names.items()}
+            names = [by_number.get(number, str(number)) for number in range(network.num_classes)]
+        descriptions = config.get("label_descriptions") or {}
+        return Classes([descriptions.get(name, name) for name in names], aliases=names)
+    if subset := timm.data.infer_imagenet_subset(network):
         info = timm.data.ImageNetInfo(subset)
         synsets = info.label_names()
-        classes = Classes(map(info.label_name_to_description, synsets), aliases=synsets)
-    else:
-        classes = Classes()
-    image_format = ImageFormat((channels, height, width), resize, config["interpolation"])
-    mean, std = tuple(config["mean"]), tuple(config["std"])
-    return Model(network, name, image_format, classes, mean=mean, std=std, outputs="logits")
+        return Classes(map(info.label_name_to_description, synsets), aliases=synsets)
+    return Classes()
 
 
-def load_torchvision(name: str) -> Model:
+def load_torchvision(name: str, weights: Weights = None) -> Model:
     """`resnet50` for the default weights, or `resnet50.IMAGENET1K_V1`."""
     from torchvision import models
 
@@ -52,32 +78,40 @@ def load_torchvision(name: str) -> Model:
     available = models.get_model_weights(architecture)
     version = version.upper() or "DEFAULT"
     require_choice("The weights", version, available.__members__)
-    weights = available[version]
-    steps = weights.transforms()
+    published = available[version]
+    steps = published.transforms()
     if type(steps).__name__ != "ImageClassification":
         raise InputError(f"torchvision's {architecture} is not an image classifier.")
-    side = steps.crop_size[0]
-    return Model(
-        models.get_model(architecture, weights=weights).eval(),
+    options: dict[str, Any] = {"weights": published if weights is None else None}
+    if weights is not None and architecture in ("googlenet", "inception_v3"):
+        # Their published weights turn on a rescaling, and a fine-tuned network keeps it.
+        has_side_heads = any("aux" in key.lower() for key in names_of_weights(weights))
+        options |= {"transform_input": True, "init_weights": False, "aux_logits": has_side_heads}
+    side, interpolation = steps.crop_size[0], steps.interpolation.value
+    sizes = {"resize_size": steps.resize_size, "crop_size": side, "interpolation": interpolation}
+    model = Model(
+        models.get_model(architecture, **options).eval(),
         name,
-        ImageFormat((3, side, side), steps.resize_size[0], steps.interpolation.value),
-        Classes(weights.meta["categories"]),
+        ImageFormat(
+            (3, side, side), None, interpolation, None, transform_text("torchvision", sizes)
+        ),
+        Classes(published.meta["categories"]),
         mean=tuple(steps.mean),
         std=tuple(steps.std),
         outputs="logits",
     )
+    return _tuned(model, weights)
 
 
-def load_hugging_face(name: str) -> Model:
+def load_hugging_face(name: str, weights: Weights = None) -> Model:
     transformers = import_extra("transformers", "hf")
     network, loading = transformers.AutoModelForImageClassification.from_pretrained(
         name, output_loading_info=True, trust_remote_code=False
     )
-    if any(not key.endswith("num_batches_tracked") for key in loading["missing_keys"]):
+    missing = any(not key.endswith("num_batches_tracked") for key in loading["missing_keys"])
+    if missing and weights is None:
         raise NoHead(f"{name} is not a trained image classifier: part of it has no weights.")
-    names = network.config.id2label
-    classes = Classes(names[index] for index in range(len(names)) if len(names) > 1)
-    return replace(_with_its_processor(network, name), classes=classes)
+    return _tuned(of_transformers(network.eval(), _processor(name), name), weights)
 
 
 def load_hugging_face_backbone(spec: str) -> Model:
@@ -85,46 +119,42 @@ def load_hugging_face_backbone(spec: str) -> Model:
     name, transformers = spec.removeprefix("hf:"), import_extra("transformers", "hf")
     with private_global_generators(seed=0):
         network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
-    return replace(_with_its_processor(network, name), name=spec, output_key="last_hidden_state")
+    model = _with_processor(network.eval(), _processor(name), spec)
+    return replace(model, output_key="last_hidden_state")
 
 
-def _with_its_processor(network: Any, name: str) -> Model:
+def of_transformers(network: Any, processor: Any, name: str) -> Model:
+    names = network.config.id2label
+    classes = Classes(names[index] for index in range(len(names)) if len(names) > 1)
+    model = _with_processor(network, processor, name)
+    return replace(model, classes=classes, outputs=outputs_of(network))
+
+
+def outputs_of(network: Any) -> Outputs:
+    """Of a transformers model, as its pipeline reads them."""
+    problem = getattr(getattr(network, "config", None), "problem_type", None)
+    return "multi-label" if problem == "multi_label_classification" else "logits"
+
+
+def _processor(name: str) -> Any:
     transformers = import_extra("transformers", "hf")
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    image_format = _processor_format(processor, getattr(network.config, "num_channels", 3))
-    mean, std = _processor_normalisation(processor, image_format)
-    return Model(network.eval(), name, image_format, mean=mean, std=std, outputs="logits")
+    return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
 
-def _processor_format(processor: Any, channels: int) -> ImageFormat:
-    shape = _processed(processor, channels, level=0).shape
-    side = processor.size.get("shortest_edge")
-    crop_fraction = getattr(processor, "crop_pct", None)
-    resize: int | tuple[int, int]
-    if side and crop_fraction:  # ConvNeXt's rule, which ResNets share
-        resize = int(side / crop_fraction) if side < 384 else (side, side)
-    else:
-        resize = side or (processor.size["height"], processor.size["width"])
-    interpolation = Image.Resampling(processor.resample).name.lower()
-    return ImageFormat((shape[0], shape[1], shape[2]), resize, interpolation)
-
-
-def _processor_normalisation(
-    processor: Any, image_format: ImageFormat
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Measured on black and white, since processors rescale and shift in many ways."""
-    assert image_format.shape is not None
-    if getattr(processor, "do_flip_channel_order", False):
-        raise InputError(
-            "This model takes BGR images. Wrap it in a file.py:factory that flips them."
-        )
-    black, white = (
-        _processed(processor, image_format.shape[0], level)[:, 0, 0].double() for level in (0, 255)
+def _with_processor(network: Any, processor: Any, name: str) -> Model:
+    if hasattr(processor, "data_config"):  # a timm model in transformers' wrapper
+        return _with_timms_transform(network, name, processor.data_config)
+    channels = getattr(network.config, "num_channels", 3)
+    scaling = Scaling.of(processor, channels)
+    config = json.loads(processor.to_json_string())
+    settings = {"class": type(processor).__name__, "config": config, "channels": channels}
+    std = 1 / (scaling.white - scaling.black).flatten()
+    return Model(
+        network,
+        name,
+        ImageFormat((channels, *scaling.size), transform=transform_text("transformers", settings)),
+        mean=tuple((-scaling.black.flatten() * std).tolist()),
+        std=tuple(std.tolist()),
+        outputs="logits",
+        channel_order="bgr" if scaling.is_bgr else "rgb",
     )
-    std = 1 / (white - black)
-    return tuple((-black * std).tolist()), tuple(std.tolist())
-
-
-def _processed(processor: Any, channels: int, level: int) -> Any:
-    plain = Image.new("L", (64, 64), level).convert("RGB" if channels == 3 else "L")
-    return processor(plain, return_tensors="pt")["pixel_values"][0]

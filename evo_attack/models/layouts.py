@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
-from evo_attack.data.image_format import Shape
+from evo_attack.data.image_format import Shape, square_shape
 from evo_attack.errors import InputError
 from evo_attack.settings import Layout
 
@@ -20,6 +21,27 @@ def arranged(images: Tensor, layout: Layout) -> Tensor:
     return ordered.flatten(1) if layout.startswith("flat") else ordered
 
 
+def has_batch_axis(sizes: Sequence[int | None], shape: Shape | None, layout: Layout | None) -> bool:
+    """Of an input with these declared sizes. Some take a single image, such as (3, 32, 32)."""
+    if len(sizes) < 3:
+        return len(sizes) == 2 and not (shape and tuple(sizes) == shape[1:])
+    if len(sizes) > 3 or layout == "nhw":
+        return True
+    channels_last = (
+        sizes[2] in (1, 3) and (sizes[0] is None) == (sizes[1] is None) and sizes[0] != 1
+    )
+    return not (sizes[0] == 3 or channels_last)
+
+
+def as_declared(batch: np.ndarray, sizes: Sequence[int | None] | None) -> np.ndarray:
+    """Without its batch axis, or with its flat rows folded, if the declared sizes are so."""
+    if not sizes or batch.ndim == len(sizes):
+        return batch
+    if batch.ndim > len(sizes):
+        return batch[0]
+    return batch.reshape(len(batch), *(size or -1 for size in sizes[1:]))
+
+
 def read_sizes(
     sizes: Sequence[int | None] | None, shape: Shape | None, layout: Layout | None
 ) -> tuple[Shape | None, Layout, int | None]:
@@ -29,12 +51,15 @@ def read_sizes(
     """
     if not sizes:
         return shape, layout or "nchw", None
-    if len(sizes) == 1:
-        shape = shape or _flat_shape(sizes[0])
+    if _is_one_line(sizes):
+        values = None if None in sizes else math.prod(size or 1 for size in sizes)
+        shape = shape or square_shape(values or 0)
+        if layout is None and 3 in sizes and len(sizes) > 1:
+            layout = "flat-nhwc" if sizes[-1] == 3 else "flat-nchw"
         if layout is None and (shape is None or shape[0] == 3):
             raise _open_question(sizes, "flat-nchw or flat-nhwc")
         layout = "flat-nhwc" if layout in ("nhwc", "flat-nhwc") else "flat-nchw"
-        fits = shape is None or sizes[0] in (None, math.prod(shape))
+        fits = shape is None or values in (None, math.prod(shape))
         return _agreed(shape, fits, sizes), layout, None
     if len(sizes) == 2:
         layout, ordered = "nhw", [1, *sizes]
@@ -59,12 +84,10 @@ def read_sizes(
     return _agreed(shape, fits, sizes), layout, channels
 
 
-def _flat_shape(values: int | None) -> Shape | None:
-    for channels in (1, 3) if values else ():
-        side = math.isqrt((values or 0) // channels)
-        if channels * side * side == values:
-            return channels, side, side
-    return None
+def _is_one_line(sizes: Sequence[int | None]) -> bool:
+    """Such as (784,), (784, 1) or (3, 1024): no picture is so narrow."""
+    long = [size for size in sizes if size not in (1, 3)]
+    return len(sizes) == 1 or (len(long) == 1 and (long[0] or 0) > 3 and sizes.count(3) < 2)
 
 
 def _agreed(shape: Shape | None, fits: bool, sizes: Sequence[int | None]) -> Shape | None:

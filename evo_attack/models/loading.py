@@ -1,5 +1,6 @@
 """From whatever names a model to a `Model`."""
 
+import json
 import math
 import os
 import re
@@ -15,12 +16,15 @@ from evo_attack.data.image_format import ImageFormat, Shape, check_size
 from evo_attack.errors import EvoAttackError, InputError, described, listed, require_choice
 from evo_attack.models import hubs, local
 from evo_attack.models.exporting import MODEL_FILE
+from evo_attack.models.importing import existing
 from evo_attack.models.model import Model
 from evo_attack.models.onnx_file import OnnxFile
 from evo_attack.randomness import private_global_generators
 from evo_attack.redaction import looks_like_url
 from evo_attack.settings import (
     MODEL_FORMS,
+    ChannelOrder,
+    InputType,
     Layout,
     ModelSettings,
     Outputs,
@@ -34,7 +38,9 @@ _HUBS = {
     "torchvision": hubs.load_torchvision,
     "hf": hubs.load_hugging_face,
 }
-_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+_SAVED_SUFFIXES = (
+    ".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar", ".ts", ".torchscript", ".jit", ".ptl",
+)  # fmt: skip
 
 Numbers = float | Sequence[float] | str
 
@@ -42,8 +48,11 @@ Numbers = float | Sequence[float] | str
 def load_model(
     model: Any,
     *,
+    weights: str | Path | None = None,
     shape: Sequence[int] | str | None = None,
     layout: Layout | None = None,
+    channel_order: ChannelOrder | None = None,
+    input_type: InputType | None = None,
     input_range: Numbers | None = None,
     mean: Numbers | None = None,
     std: Numbers | None = None,
@@ -59,13 +68,17 @@ def load_model(
     Args:
         model: A spec such as "timm:resnet18.a1_in1k", or anything that maps float NCHW images
             in [0, 1] to one row of scores per image.
+        weights: A state dict's file, for the class, factory or hub name that `model` is. No code
+            in it is run, and the last layer takes its number of classes.
         shape: The model's (channels, height, width). Other images are brought to it.
         layout: The order of the input's axes, such as "nhwc".
+        channel_order: "bgr" for a model that takes blue first. `mean` and `std` follow it.
+        input_type: "torch" or "numpy". By default a function that refuses a tensor gets an array.
         input_range: The values for black and white, such as (0, 255).
         mean: Subtracted from those values before the model sees them.
         std: Divides the pixels after that.
         class_names: The class names in the model's order, a file of them, or their number.
-        outputs: "logits" or "probabilities", where the numbers alone would mislead.
+        outputs: Such as "logits" or "percentages", where the numbers alone would mislead.
         output_key: The key or position of the scores, where the model returns several things.
         server: For a URL, the fields of `evo_attack.settings.ServerSettings`.
 
@@ -82,7 +95,8 @@ def load_model(
     """
     given = {
         "shape": shape, "layout": layout, "input_range": input_range, "mean": mean, "std": std,
-        "class_names": class_names, "outputs": outputs, "output_key": output_key, **server,
+        "class_names": class_names, "outputs": outputs, "output_key": output_key,
+        "weights": weights, "channel_order": channel_order, "input_type": input_type, **server,
     }  # fmt: skip
     options = {name: value for name, value in given.items() if value is not None}
     if (
@@ -95,22 +109,34 @@ def load_model(
     changes = _changes(options)
     wanted = None if shape is None else parse_shape(shape)
     if isinstance(model, str) and "://" in model:
+        if weights is not None:
+            raise InputError("weights cannot be given to a model behind a URL.")
         from evo_attack.models.remote.server import load_served  # its libraries are slow to import
 
-        settings = ServerSettings(**server)
-        loaded = load_served(model, settings, changes.get("classes", Classes()), wanted, layout)
+        if isinstance(options.get("body"), dict | list):
+            options["body"] = server["body"] = json.dumps(options["body"], default=str)
+        if unknown := sorted(server.keys() - {field.name for field in fields(ServerSettings)}):
+            raise InputError(f"There is no option {listed(unknown)}.")
+        loaded = load_served(model, ServerSettings(**server), wanted, layout)
     elif server and not (isinstance(model, str) and looks_like_url(model)):
         raise InputError(f"{listed(list(server))}: only for a model behind a URL.")
     elif isinstance(model, str | Path):
-        loaded = _from_spec(str(model), wanted, layout)
+        loaded = _from_spec(str(model), wanted, layout, weights)
     else:
-        loaded = local.wrap(model)
+        loaded = local.wrap(model, weights)
     if layout is not None and loaded.differentiable:  # the others have weighed it already
         changes["layout"] = layout
     if wanted not in (None, loaded.shape):
         changes["format"] = ImageFormat(wanted, interpolation=loaded.format.interpolation)
+    flat_order = {"flat-nchw": "CHW", "flat-nhwc": "HWC"}.get(changes.get("layout", loaded.layout))
+    if flat_order != (image_format := changes.get("format", loaded.format)).flat_order:
+        changes["format"] = replace(image_format, flat_order=flat_order)
+    if input_type == "numpy":
+        changes["differentiable"] = False
     if isinstance(model, str | Path):
         changes["spec"] = str(model)
+    elif weights is not None:
+        changes["spec"] = None
     if options:
         changes["options"] = loaded.options | {
             name: _plain(value) for name, value in options.items()
@@ -119,7 +145,9 @@ def load_model(
 
 
 def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else np.asarray(value).tolist()
+    if isinstance(value, Path):
+        return str(value)
+    return np.asarray(value).tolist() if np.ndim(value) or np.isscalar(value) else value
 
 
 def _changes(options: dict[str, Any]) -> dict[str, Any]:
@@ -137,9 +165,14 @@ def _changes(options: dict[str, Any]) -> dict[str, Any]:
         changes["classes"] = Classes.given(options["class_names"])
     if "layout" in options:
         require_choice("layout", options["layout"], get_args(Layout))
-    if "outputs" in options:
-        require_choice("outputs", options["outputs"], get_args(Outputs))
-        changes["outputs"] = options["outputs"]
+    for name, kind in (
+        ("outputs", Outputs),
+        ("channel_order", ChannelOrder),
+        ("input_type", InputType),
+    ):
+        if name in options:
+            require_choice(name, options[name], get_args(kind))
+            changes[name] = options[name]
     if "output_key" in options:
         changes["output_key"] = str(options["output_key"])
     return changes
@@ -171,43 +204,44 @@ def _numbers(name: str, given: Numbers, counts: tuple[int, ...], above: float) -
     return tuple(values.tolist())
 
 
-def _from_spec(spec: str, shape: Shape | None, layout: Layout | None) -> Model:
+def _from_spec(
+    spec: str, shape: Shape | None, layout: Layout | None, weights: str | Path | None
+) -> Model:
     start = spec.partition(":")[0]
     if looks_like_url(spec) and start not in _HUBS and not os.path.exists(start):  # noqa: PTH110
         raise InputError("The model looks like a URL. Begin it with http:// or https://.")
     try:
         with private_global_generators(seed=0):
             if spec.lower().endswith(".onnx"):
-                backend = OnnxFile(local.existing(Path(spec).expanduser()))
-                return Model.of_backend(backend, spec, shape, layout)
-            return replace(_load(spec), name=spec)
+                backend = OnnxFile(existing(Path(spec).expanduser()))
+                return local.wrap(Model.of_backend(backend, spec, shape, layout), weights)
+            return replace(_load(spec, shape, layout, weights), name=spec)
     except EvoAttackError:
         raise
     except Exception as error:
         raise InputError(f"Cannot load the model {spec} ({described(error)})") from error
 
 
-def _load(spec: str) -> Model:
+def _load(
+    spec: str, shape: Shape | None, layout: Layout | None, weights: str | Path | None
+) -> Model:
     hub, _, name = spec.partition(":")
     if hub in _HUBS and name:
-        return _HUBS[hub](name)
+        return _HUBS[hub](name, weights)
     if (folder := Path(spec).expanduser()).is_dir():
         if not (folder / MODEL_FILE).exists():
             raise InputError(
                 f"{spec} is a folder with no {MODEL_FILE}, so it is no trained model. The model "
                 "comes before the images, and a Hugging Face folder is named as hf:FOLDER."
             )
-        return local.load_exported(folder / MODEL_FILE)
+        return local.wrap(local.load_exported(folder / MODEL_FILE), weights)
     if spec.lower().endswith(".pt2"):
-        return local.load_exported(Path(spec).expanduser())
-    if spec.lower().endswith(_WEIGHTS_SUFFIXES):
-        raise InputError(
-            f"{spec} does not say how to build its network. Write a function that builds it and "
-            "loads these weights, and name that as file.py:function."
-        )
+        return local.wrap(local.load_exported(folder, shape, layout), weights)
+    if spec.lower().endswith(_SAVED_SUFFIXES):
+        return local.wrap(local.load_saved(folder, shape, layout), weights)
     source, _, attribute = spec.rpartition(":")
     if source and all(part.isidentifier() for part in attribute.split(".")):
-        return local.load_factory(source, attribute)
+        return local.load_factory(source, attribute, weights)
     raise InputError(f"{spec!r} names no model. Use {MODEL_FORMS}.")
 
 
@@ -218,7 +252,9 @@ def read_description(path: Path) -> tuple[str, dict[str, Any]]:
     spec = options.pop("model", None)
     if not isinstance(spec, str) or spec.lower().endswith(".toml"):
         raise InputError(f'{path} needs a line such as model = "model.onnx".')
-    for key in ("class_names", "token_file", "headers_file", "ca_file"):
+    if isinstance(options.get("auth"), str):
+        options["auth"] = spec_beside(path, options["auth"])
+    for key in ("weights", "class_names", "token_file", "headers_file", "ca_file"):
         value = options.get(key)
         if isinstance(value, str) and (key != "class_names" or "," not in value):
             options[key] = value if value.isdecimal() else path.parent / Path(value).expanduser()

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from evo_attack.data.classes import Classes
 from evo_attack.data.image_format import ImageFormat, Shape
 from evo_attack.models.backend import Backend
 from evo_attack.models.description import Description
-from evo_attack.models.layouts import read_sizes
+from evo_attack.models.layouts import has_batch_axis, read_sizes
 from evo_attack.models.session import open_session
 from evo_attack.settings import Layout
 
@@ -25,12 +26,15 @@ class Model(Description):
     def of_backend(
         cls, backend: Backend, name: str, shape: Shape | None, layout: Layout | None
     ) -> "Model":
-        batch, *sizes = backend.sizes or [None]
+        declared = list(backend.sizes or [None])
+        is_batched = not backend.sizes or has_batch_axis(declared, shape, layout)
+        batch, *sizes = declared if is_batched else [1, *declared]
         shape, layout, channels = read_sizes(sizes, shape, layout)
         return cls(
             backend,
             name,
             ImageFormat(shape, likely_channels=channels),
+            Classes(backend.class_names),
             layout=layout,
             input_range=(0, 255) if backend.dtype.kind in "iu" else (0, 1),
             differentiable=False,

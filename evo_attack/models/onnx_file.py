@@ -9,6 +9,7 @@ import numpy as np
 
 from evo_attack.errors import InputError, import_extra, listed
 from evo_attack.models.backend import Backend, Resend, declared_sizes
+from evo_attack.models.layouts import as_declared
 
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -31,6 +32,8 @@ class OnnxFile(Backend):
         kind = inputs[0].type.removeprefix("tensor(").removesuffix(")")
         self.dtype = np.dtype(_DTYPES.get(kind, kind))
         self._outputs = [output.name for output in self._session.get_outputs()]
+        if any(output.type.startswith("seq(map") for output in self._session.get_outputs()):
+            self.class_names = self._keys_of_its_map()
 
     def answer(self, batches: list[np.ndarray], resend: Resend) -> list[tuple[int, Any]]:
         return [(len(batch), self._run(batch)) for batch in batches]
@@ -39,6 +42,14 @@ class OnnxFile(Backend):
         with self._path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
+    def _keys_of_its_map(self) -> list[str]:
+        """scikit-learn's exports keep their classes there, and only an answer shows them."""
+        blank = np.zeros([size or 1 for size in self.sizes or ()], self.dtype)
+        outputs = self._session.run(None, {self._input: blank})
+        keys = next(list(output[0]) for output in outputs if isinstance(output, list))
+        are_numbers = all(isinstance(key, int) and 0 <= key < 2**16 for key in keys)
+        return list(map(str, range(max(keys) + 1) if are_numbers else keys))
+
     def _run(self, batch: np.ndarray) -> Any:
-        outputs = self._session.run(None, {self._input: batch})
+        outputs = self._session.run(None, {self._input: as_declared(batch, self.sizes)})
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))

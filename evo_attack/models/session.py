@@ -9,16 +9,25 @@ import torch
 from torch import Tensor, nn
 
 from evo_attack.data.image_format import Shape, shape_text
-from evo_attack.errors import EvoAttackError, InputError, ModelError, QueriesExhausted, described
+from evo_attack.errors import (
+    EvoAttackError,
+    InputError,
+    ModelError,
+    NoGradients,
+    QueriesExhausted,
+    UnlistedClasses,
+    described,
+)
 from evo_attack.models.backend import Backend, Resend
 from evo_attack.models.borrowing import ModuleGuard
 from evo_attack.models.description import Description
 from evo_attack.models.layouts import arranged
-from evo_attack.models.outputs import any_tensor, score_table
+from evo_attack.models.outputs import OutputReader
 from evo_attack.models.torch_calls import CallWatcher, DifferentiableRecurrence
 from evo_attack.settings import EngineSettings
 
 GPU_REFUSED = "GPU refused"
+TENSOR_REFUSED = "tensor refused"
 
 
 class Session:
@@ -38,16 +47,20 @@ class Session:
         self.most_that_fit: int | None = None
         backend = model.network if isinstance(model.network, Backend) else None
         self.batches_per_call = backend.batches_per_call if backend else 1
-        self.network_device = torch.device("cpu") if backend else device
+        self.reader, self._takes_numpy = OutputReader(model), model.input_type == "numpy"
+        self.network_device = torch.device("cpu") if backend or self._takes_numpy else device
+        self._tensor_failure = ""
         # GPUs convolve in TF32, and a server may have one.
         self.rounding = 1e-4 if device.type == "cpu" and not model.remote else 5e-3
         self._guard, self._compile = guard, compile
         self._call = self._first_call
-        self._dtype = torch.float32
+        self._dtype = model.input_dtype or torch.float32
         if isinstance(model.network, nn.Module):
             guard.borrow(model.network)
-            guard.move(device)
-            self._dtype = _input_dtype(model.network)
+            if _is_quantised(model.network):  # whose kernels are for the CPU alone
+                self.network_device = torch.device("cpu")
+            guard.move(self.network_device)
+            self._dtype = model.input_dtype or _input_dtype(model.network)
         if device.type == "cpu":
             _keep_freed_memory()
         self._normalise = any(model.mean) or any(value != 1 for value in model.std)
@@ -72,15 +85,13 @@ class Session:
         except (EvoAttackError, QueriesExhausted):
             raise
         except Exception as error:
-            raise ModelError(
-                f"The model failed on {len(images)} image(s) of {shape_text(images.shape[1:])} "
-                f"({described(error)}). If it takes another size or fewer images at once, set "
-                "shape (--shape) or batch_size (--batch-size)."
-            ) from error
-        read = score_table if of_classes else any_tensor
+            raise self._failure(images, error) from error
+        read = self.reader.table if of_classes else self.reader.any_tensor
         try:
-            tables = [read(returned, count, self.model) for count, returned in parts]
+            tables = [read(returned, count) for count, returned in parts]
         except EvoAttackError as error:
+            if isinstance(error, UnlistedClasses):
+                error.sent = len(images)
             if isinstance(self.model.network, Backend):
                 error.args = (self.model.network.scrubbed(str(error)),)
             raise
@@ -94,12 +105,40 @@ class Session:
         # A copy, since a network may write its next answer into the same memory.
         return scores.to(self.device, torch.float64 if wide else torch.float32, copy=True)
 
+    def require_told_apart(self, classes: Tensor | None) -> None:
+        """A model that answers by name cannot show which of two namesakes it means."""
+        names = self.model.class_names
+        for index in (
+            classes.unique().tolist() if self.reader.by_name and classes is not None else ()
+        ):
+            if 0 <= index < len(names) and (first := names.index(names[index])) < index:
+                raise InputError(
+                    f"The model answers by name, and classes {first} and {index} are both called "
+                    f"{names[index]!r}. It cannot tell them apart, so use {first} for both."
+                )
+
+    def _failure(self, images: Tensor, error: Exception) -> ModelError:
+        cause = described(error)
+        if self._tensor_failure and self._takes_numpy and self._call == self._first_call:
+            cause = f"as a tensor, {self._tensor_failure}; as a NumPy array, {cause}"
+        elif not self._takes_numpy:
+            self._tensor_failure = cause
+        return ModelError(
+            f"The model failed on {len(images)} image(s) of {shape_text(images.shape[1:])} "
+            f"({cause}). If it takes another size, order of axes or fewer images at once, set "
+            "shape (--shape), layout (--layout) or batch_size (--batch-size)."
+        )
+
     def _forward(
         self, inputs: Tensor, batch_size: int, resend: Resend | None
     ) -> list[tuple[int, Any]]:
         network = self.model.network
         if not isinstance(network, Backend):
-            return [(len(inputs), self._call(inputs.to(self.network_device, self._dtype)))]
+            if self._takes_numpy and inputs.requires_grad:
+                raise NoGradients("the model takes NumPy arrays, which carry none")
+            inputs = inputs if self._dtype.is_floating_point else inputs.round()
+            inputs = inputs.to(self.network_device, self._dtype)
+            return [(len(inputs), self._call(inputs.numpy() if self._takes_numpy else inputs))]
         array = network.converted(inputs.cpu().numpy())
         batches = [array[start : start + batch_size] for start in range(0, len(array), batch_size)]
         return network.answer(batches, resend or (lambda count, cause: None))
@@ -107,6 +146,8 @@ class Session:
     def _prepared(self, images: Tensor) -> Tensor:
         # Always a fresh tensor: a network may change its input in place.
         inputs = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if self.model.channel_order == "bgr":
+            inputs = inputs.flip(1)
         black, white = self.model.input_range
         full = 255 if images.dtype == torch.uint8 else 1
         if white - black != full:
@@ -131,11 +172,19 @@ class Session:
             and self.network_device.type != "cpu"
         ):
             self.network_device = torch.device("cpu")
-            self._guard.move(self.network_device)
+            is_module = isinstance(self.model.network, nn.Module)
+            self._guard.move(self.network_device if is_module else None)
             return GPU_REFUSED
+        if (
+            self._call == self._first_call
+            and not (self._takes_numpy or self.model.input_type)
+            and not isinstance(self.model.network, nn.Module | Backend)
+        ):
+            self._takes_numpy, self.network_device = True, torch.device("cpu")
+            return TENSOR_REFUSED
         return None
 
-    def _first_call(self, inputs: Tensor) -> Any:
+    def _first_call(self, inputs: Any) -> Any:
         """Watching one real call tells what the network accepts, at no extra query."""
         network = self.model.network
         with self._guard.borrowing_all_called(), CallWatcher() as watcher:
@@ -144,6 +193,7 @@ class Session:
             self._guard.has_convolutions
             and watcher.accepts_channels_last
             and self.model.layout == "nchw"
+            and not self._takes_numpy
         ):
             self._lay_out(torch.channels_last)
         self._call = torch.compile(network, dynamic=True) if self._compile else network
@@ -191,9 +241,14 @@ def _keep_freed_memory() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
-def _with_recurrent_gradients(network: Callable[[Tensor], Any], inputs: Tensor) -> Any:
-    with DifferentiableRecurrence() if inputs.requires_grad else nullcontext():
+def _with_recurrent_gradients(network: Callable[[Tensor], Any], inputs: Any) -> Any:
+    needs_gradient = isinstance(inputs, Tensor) and inputs.requires_grad
+    with DifferentiableRecurrence() if needs_gradient else nullcontext():
         return network(inputs)
+
+
+def _is_quantised(network: nn.Module) -> bool:
+    return any(".quantized." in type(module).__module__ for module in network.modules())
 
 
 def _input_dtype(network: nn.Module) -> torch.dtype:

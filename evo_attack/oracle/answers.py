@@ -11,6 +11,12 @@ from evo_attack.settings import Access, Outputs, classes_shown
 _LEAST_PROBABILITY = torch.finfo(torch.float32).tiny
 ABSENT = float(torch.tensor(_LEAST_PROBABILITY).log())
 """The score of a class whose probability is zero or hidden."""
+_AS_READ: dict[Outputs, Outputs] = {
+    "percentages": "probabilities",
+    "labels": "probabilities",
+    "multi-label": "logits",
+}
+"""What a session has made of such outputs."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +95,12 @@ class OutputKind:
 
     def __init__(self, declared: Outputs, so_far: str | None = None) -> None:
         """`so_far` is the `name` that earlier answers have shown."""
-        self._declared = declared
+        self._are_independent = declared == "multi-label"
+        declared = self._declared = _AS_READ.get(declared, declared)
         self._may_be_probabilities = declared != "logits" and so_far in (None, "probabilities")
         not_ruled_out = so_far in (None, "log-probabilities")
-        self._may_be_logarithms = declared != "probabilities" and not_ruled_out
+        excluded = declared == "probabilities" or self._are_independent
+        self._may_be_logarithms = not_ruled_out and not excluded
 
     @property
     def name(self) -> str:
@@ -120,7 +128,10 @@ class OutputKind:
         valid = outputs.abs().amax(1) < torch.inf
         if self._may_be_probabilities:
             outputs = outputs.clamp(min=_LEAST_PROBABILITY).log()
-        return Answers(outputs.masked_fill(~valid[:, None], 0), self.name != "logits", valid, given)
+        elif has_sigmoids := self._are_independent and given.shape[1] > 1:
+            outputs = torch.nn.functional.logsigmoid(outputs)
+        normalised = self.name != "logits" or has_sigmoids
+        return Answers(outputs.masked_fill(~valid[:, None], 0), normalised, valid, given)
 
 
 def as_they_are(outputs: Tensor) -> Answers:

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from evo_attack.data.image_format import Shape
-from evo_attack.errors import ModelError, QueriesExhausted, is_out_of_memory
+from evo_attack.data.jpeg import Jpeg
+from evo_attack.errors import (
+    ModelError,
+    NoHead,
+    QueriesExhausted,
+    UnlistedClasses,
+    is_out_of_memory,
+)
 from evo_attack.models.session import Session, batch_size_for, default_batch_size
 from evo_attack.oracle.answers import Answers, OutputKind, as_they_are, discrepancy
 from evo_attack.oracle.condensing import FEW_CLASSES, TOP, condensed, expanded
@@ -44,6 +51,11 @@ class Oracle:
         classes_needed: int | None = TOP,
     ) -> None:
         """The last two are a criterion's: whether outputs are class scores, and how many count."""
+        if reads_classes and not session.model.has_head:
+            raise NoHead(
+                f"{session.model.name} has no classifier on top, so its outputs are features. Give "
+                "it trained weights (weights= or --weights), or a criterion for features."
+            )
         self.reads_classes = reads_classes
         self._top = max(classes_needed, classes_shown(access) or 0) | 1 if classes_needed else 0
         self._session, self.access, self._max_queries = session, access, max_queries
@@ -135,6 +147,11 @@ class Oracle:
             self._graded,
             self._output_shape,
         )
+
+    @property
+    def jpeg(self) -> Jpeg | None:
+        """How images are compressed on their way to the model, if they are."""
+        return self._session.model.jpeg
 
     @property
     def rounding(self) -> float:
@@ -290,6 +307,9 @@ class Oracle:
         self._recorder.count(self._sent)
         try:
             outputs = through(self._score, batch, start) if through else self._score(batch)
+        except UnlistedClasses as error:
+            error.sent += self._sent - count - padding
+            raise
         except (ModelError, torch.OutOfMemoryError) as error:
             self._recover(error, count)
             return None

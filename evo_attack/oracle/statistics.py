@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 LOST = "repeats after an interruption"
+LEARNING = "learning class names"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class QueryStats:
     shape: Sequence[int] | None = None
     surrogate_passes: int = 0
     surrogate_seconds: float = 0
+
+    @classmethod
+    def of_overhead(cls, cause: str, sent: int) -> "QueryStats":
+        return cls(sent, {cause: sent} if sent else {})
 
     @property
     def answered(self) -> int:

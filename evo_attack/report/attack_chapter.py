@@ -9,9 +9,10 @@ from PIL import Image
 
 from evo_attack.data.pictures import open_picture
 from evo_attack.methods.stored import restored
-from evo_attack.report.parts import Card, Chapter, Picture, Section, command, interval_text
+from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
 from evo_attack.results import plots
 from evo_attack.results.attack import Status
+from evo_attack.results.commands import command
 from evo_attack.results.formatting import (
     captions,
     classes_covered,

@@ -13,8 +13,9 @@ from evo_attack.report.attack_chapter import (
     on_clean_images,
     per_class,
 )
-from evo_attack.report.parts import Card, Chapter, Picture, Section, command, interval_text
+from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
 from evo_attack.results import plots
+from evo_attack.results.commands import command
 from evo_attack.results.formatting import (
     conditions,
     fooled_by_each,

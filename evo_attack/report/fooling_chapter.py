@@ -8,9 +8,10 @@ from PIL import Image
 
 import cppn
 from evo_attack.data.pictures import open_picture, to_picture
-from evo_attack.report.parts import Card, Chapter, Picture, Section, command
+from evo_attack.report.parts import Card, Chapter, Picture, Section
 from evo_attack.report.sheets import enlarged, save_sheet
 from evo_attack.results import plots
+from evo_attack.results.commands import command
 from evo_attack.results.fooling import spread_verdict
 from evo_attack.results.formatting import confidence_goal, percent, share
 from evo_attack.storage.folder import RunFolder

@@ -2,10 +2,8 @@
 
 import base64
 import io
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from PIL import Image
 
@@ -65,33 +63,3 @@ def interval_text(interval: Sequence[float] | None) -> str:
 
 def _data_uri(kind: str, data: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-
-
-def command(
-    verb: str,
-    models: Sequence[Mapping[str, Any]],
-    images: Mapping[str, Any] | None,
-    *settings: Mapping[str, Any],
-) -> str:
-    """MODEL and IMAGES stand for objects that were passed in Python."""
-    words = [
-        "evo-attack",
-        verb,
-        *(model["name"] if model["from_spec"] else "MODEL" for model in models),
-    ]
-    options: dict[str, Any] = {}
-    if images:
-        words.append(images["source"] or "IMAGES")
-        options |= {"labels": images["labels_source"]} | {k: images[k] for k in ("limit", "first")}
-    for part in (*settings, models[0]["options"]):
-        options |= part
-    for name, value in options.items():
-        option = f"--{name.replace('_', '-')}"
-        if value is True:
-            words.append(option)
-        elif name == "surrogate":
-            words += [f"{option}={spec}" for spec in value]
-        elif value is not None and value is not False and name != "name":
-            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            words.append(f"{option}={text}")
-    return shlex.join(words)

@@ -1,7 +1,8 @@
 """The report of a training run."""
 
-from evo_attack.report.parts import Chapter, Picture, Section, command
+from evo_attack.report.parts import Chapter, Picture, Section
 from evo_attack.results import plots
+from evo_attack.results.commands import command
 from evo_attack.results.rounds import ROUND_COLUMNS, round_rows, rounds_verdict
 from evo_attack.results.training import EPOCH_COLUMNS, epoch_rows, final_verdict, with_start
 from evo_attack.storage.folder import RunFolder

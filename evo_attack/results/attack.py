@@ -55,6 +55,7 @@ class Detail(StrEnum):
     NO_START = "no image that fools was found to start from"
     CLOSING_IN = "the search was still closing in"
     TIED = "tied scores hid whether it was fooled"
+    COMPRESSED = "JPEG left too little of the bound"
     ONE_CLASS = "the model gives every image one class"
 
     CUT_OFF = "max_queries ran out"
@@ -321,7 +322,7 @@ class Result(Rows, BaseResult):
             "budget": budget,
             "least_budget": least_budget,
             "images": len(self.index.unique()),
-            "classes": len(self.classes.names),
+            "classes": self.classes.count,
             "classes_covered": list(map(self.classes.name, covered))
             if self.reads_classes
             else None,

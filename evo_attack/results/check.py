@@ -21,6 +21,11 @@ class Checked(BaseResult):
         correct: How many of the `images` the model got right; None without labels.
         findings: Empty if all is well.
         labels: With `predicted` and `confidence`, (images,). -1 where there is none.
+        notes: What is worth knowing, and no fault.
+        tried: How many of the images each setting got right, if the accuracy left room.
+        better: The options for `load_model` that did clearly better, if any.
+        command: An attack with those options.
+        request: With `reply`, one exchange with a server, shortened.
     """
 
     model: str
@@ -37,10 +42,16 @@ class Checked(BaseResult):
     labels: Tensor = field(repr=False)
     predicted: Tensor = field(repr=False)
     confidence: Tensor = field(repr=False)
+    notes: list[Note]
+    tried: dict[str, int]
+    better: dict[str, Any]
+    command: str
+    request: str | None
+    reply: str | None
 
     def summary(self) -> dict[str, Any]:
         plain = {name: value for name, value in vars(self).items() if not isinstance(value, Tensor)}
-        return plain | summarised(self.findings, "finding")
+        return plain | summarised(self.findings, "finding") | summarised(self.notes)
 
     def table(self) -> Table:
         """One row per image."""

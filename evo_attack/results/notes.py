@@ -1,12 +1,14 @@
 """What a reader must know before trusting a run's figures."""
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from evo_attack.data.classes import NONE, Classes
 from evo_attack.evolve.evaluator import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO_FOOL
-from evo_attack.models.session import GPU_REFUSED
+from evo_attack.models.description import Description
+from evo_attack.models.session import GPU_REFUSED, TENSOR_REFUSED
 from evo_attack.oracle.statistics import QueryStats
 from evo_attack.results.attack import Detail, Rows
 from evo_attack.results.base import Note
@@ -63,6 +65,10 @@ _BY_DETAIL = {
     Detail.TIED: (
         f"In {{count}} the true class tied for the last of the top places. {_INCONCLUSIVE} The "
         "model may round its scores."
+    ),
+    Detail.COMPRESSED: (
+        "In {count} JPEG alone changed the image by more than a quarter of the bound. "
+        f"{_INCONCLUSIVE} Raise the bound or jpeg_quality."
     ),
     Detail.IS_TARGET: "Counted in clean accuracy alone: {count} whose label is the target.",
     Detail.EXHAUSTED: "In {count} every candidate was tried, so a larger budget would not help.",
@@ -170,6 +176,27 @@ def closing_notes(rows: Rows, stats: QueryStats, kind_guessed: bool) -> list[Not
                 "read_as_probability",
             )
         )
-    if GPU_REFUSED in stats.overhead:
-        notes.append(Note("The model failed on the GPU, so it ran on the CPU.", "gpu_refused"))
     return notes
+
+
+def about_model(model: Description, overhead: Mapping[str, int]) -> Iterator[Note]:
+    if model.untrained:
+        yield Note(
+            f"{model.name} is untrained: its class was given no weights, so these figures are of "
+            "a random network. Name its weights (weights= or --weights).",
+            "untrained",
+        )
+    if model.learning_cost and model.classes.other is not None:
+        yield Note(
+            f"The model's classes were not listed, so {model.classes.count:,} were taken from its "
+            "answers and the labels. It may have more, which no search aimed at.",
+            "classes_learned",
+        )
+    if model.jpeg:
+        yield Note(
+            f"Images went to the model as JPEG of quality {model.jpeg.quality}. Each success is "
+            "the file that was sent, and its change is measured after decoding.",
+            "jpeg",
+        )
+    if GPU_REFUSED in overhead and TENSOR_REFUSED not in overhead:
+        yield Note("The model failed on the GPU, so it ran on the CPU.", "gpu_refused")

@@ -47,6 +47,7 @@ def of_failures(evaluator: AttackEvaluator, kind: type[Search], cut: Detail) -> 
         (facts.saw_invalid, error, Detail.INVALID),
         (budget_left & ~exhausted, error, cut),
         (searched & ~facts.saw_gradient & gradients, error, Detail.NO_GRADIENT),
+        (evaluator.crowded(), doubt, Detail.COMPRESSED),
         (facts.fooled_once, doubt, Detail.UNCONFIRMED),
         (searched & ~facts.tried_within, doubt, Detail.BEYOND_BOUND),
         (facts.tied, doubt, Detail.TIED),

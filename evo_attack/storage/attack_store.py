@@ -12,11 +12,12 @@ from deap.tools import Logbook
 from torch import Tensor
 
 from evo_attack.data.classes import Classes
-from evo_attack.data.pictures import read_png
+from evo_attack.data.pictures import read_picture
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, ModelError
 from evo_attack.evolve.shrinking import no_trail
 from evo_attack.methods.base import Method
+from evo_attack.models.description import Description
 from evo_attack.oracle.statistics import QueryStats
 from evo_attack.results import verdicts
 from evo_attack.results.attack import Rows, Status
@@ -38,9 +39,16 @@ class Accuracy:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FinishedUnit(Rows):
-    """With its uint8 images on the CPU. A unit that has a `failure` may lack rows."""
+    """With its uint8 images on the CPU. A unit that has a `failure` may lack rows.
+
+    Attributes:
+        files: If images go to the model as JPEG, each row's success as it was sent.
+        unlisted: By row, the name of a predicted class that the model's list lacks.
+    """
 
     adversarial: Tensor
+    files: list[bytes | None]
+    unlisted: dict[int, str]
     history: Logbook
     probes: dict[str, Probes]
     stats: QueryStats
@@ -49,8 +57,11 @@ class FinishedUnit(Rows):
 
 
 class AttackStore:
-    def __init__(self, source: ImageSource, classes: Classes, folder: RunFolder | None) -> None:
-        self._source, self._classes, self._folder = source, classes, folder
+    """`classes` are the model's, and then any that only its successes have named."""
+
+    def __init__(self, source: ImageSource, model: Description, folder: RunFolder | None) -> None:
+        self._source, self.classes, self._folder = source, model.classes, folder
+        self._suffix = "jpg" if model.jpeg else "png"
         self.units = self.fooled = self._table_bytes = self._table_checksum = 0
         self.stats, self.accuracy, self.history = QueryStats(), Accuracy(), Logbook()
         self._parts: list[Rows] = []
@@ -72,6 +83,7 @@ class AttackStore:
             if "first_success" not in tensors:
                 rows = verdicts.of_format_1(rows, method, budget, stats.varies)
                 self._table_is_outdated = True
+            self._add_classes(values.get("unlisted", ()))
             folder.require_unchanged(values.get("pictures", {}))
             self._count(rows, values["history"], stats, Accuracy(**values["accuracy"]))
             (self._table_bytes, self._table_checksum), self._images = values["table"], None
@@ -99,26 +111,34 @@ class AttackStore:
         rows = folder.rows() if self._table_bytes else []
         kept = set(_pictures_of(rows))
         for key in PICTURES:
-            for path in folder.file(key).glob("[0-9]" * 6 + "*.png"):
+            for path in folder.file(key).glob("[0-9]" * 6 + "*.[pj][np]g"):
                 if f"{key}/{path.name}" not in kept:
                     path.unlink()
 
     def add(self, unit: FinishedUnit, originals: Tensor) -> None:
         """A unit that failed goes into the table, but no checkpoint calls it done."""
+        self._add_classes(unit.unlisted.values())
+        for row, name in unit.unlisted.items():
+            unit.predicted[row] = self.classes.names.index(name)
         if self._images is not None:
             self._images.append(unit.adversarial)
         if self._folder is not None:
-            lines = table_rows(unit, self._source, self._classes)
+            lines = table_rows(unit, self._source, self.classes, self._suffix)
             own = (unit.index - unit.index[0]).tolist()
-            append_to_table(self._folder, lines, [originals[at] for at in own], unit.adversarial)
+            successes = unit.files or unit.adversarial
+            append_to_table(self._folder, lines, [originals[at] for at in own], successes)
             if not unit.failure:
-                # Successes have their PNGs. With these too, the folder alone gives `adversarial`.
+                # Successes have their pictures. With these, the folder alone gives `adversarial`.
                 places = unit.index[~unit.success].unique()
                 kept = {"places": places, "images": originals[places - unit.index[0]]}
                 unfooled(self._folder, self.units).save(kept, {})
                 self._save(self._folder, unit, lines)
         if not unit.failure:
             self._count(Rows.joined([unit]), unit.history, unit.stats, unit.accuracy)
+
+    def _add_classes(self, names: Iterable[str]) -> None:
+        if new := [name for name in dict.fromkeys(names) if name not in self.classes.names]:
+            self.classes = Classes([*self.classes.names, *new])
 
     def _save(self, folder: RunFolder, unit: FinishedUnit, lines: list[dict[str, Any]]) -> None:
         steady = not (self.stats.varies or unit.stats.varies)
@@ -134,6 +154,7 @@ class AttackStore:
         columns["trail_lengths"] = unit.index.new_tensor(list(map(len, unit.trail)))
         values = {name: columns.pop(name) for name in ("status", "detail")} | {
             "history": list(unit.history),
+            "unlisted": list(unit.unlisted.values()),
             "tally": asdict(unit.stats),
             "accuracy": asdict(unit.accuracy),
             "pictures": folder.checksums(_pictures_of(lines)),
@@ -149,7 +170,7 @@ class AttackStore:
     def close_table(self, rows: Rows) -> None:
         """Write the table again if the whole run's verdicts are not those of its units."""
         if self._folder and (self._table_is_outdated or rows.status != self.rows.status):
-            content = table_bytes(table_rows(rows, self._source, self._classes))
+            content = table_bytes(table_rows(rows, self._source, self.classes, self._suffix))
             self._folder.update(table_checksum=zlib.crc32(content))
             replace_file(self._folder.file("results.csv"), content)
 
@@ -173,7 +194,7 @@ class AttackStore:
         images = self._source.images(0, len(self._source))[self.rows.index]
         for place, row in enumerate(self._folder.rows()):
             if row["adversarial"]:
-                images[place] = read_png(self._folder.file(row["adversarial"]))
+                images[place] = read_picture(self._folder.file(row["adversarial"]))
         return images
 
 

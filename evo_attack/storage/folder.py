@@ -148,6 +148,12 @@ class RunFolder:
             self.update(identity=identity, state="running")
             self.begun = True
 
+    def forget_beginning(self) -> None:
+        """Of a run that has had no answer yet, and is to begin again as another."""
+        shutil.rmtree(self.file(CHECKPOINTS), ignore_errors=True)
+        self._write_record({k: v for k, v in self.record().items() if k != "identity"})
+        self.begun = False
+
     def read_back_notes(self) -> list[Note]:
         if not self.finished:
             return []

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from numbers import Real
 from types import CodeType, FunctionType
 from typing import Any
@@ -66,7 +67,8 @@ def network_checksum(model: Model) -> int | str:
         return model.network.fingerprint()
     state = model.network.state_dict() if isinstance(model.network, nn.Module) else {}
     total = 0
-    for value in state.values():
+    # A quantised layer keeps its weight and bias as a pair.
+    for value in chain(*(part if isinstance(part, tuple) else [part] for part in state.values())):
         dense = isinstance(value, Tensor) and value.layout == torch.strided
         if dense and not nn.parameter.is_lazy(value):
             total = checksum(value.dequantize() if value.is_quantized else value, total)

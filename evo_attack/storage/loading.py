@@ -18,7 +18,7 @@ from torch import Tensor
 import cppn
 from cppn.population import UNUSED
 from evo_attack.data.classes import NONE, Classes
-from evo_attack.data.pictures import read_png
+from evo_attack.data.pictures import read_picture
 from evo_attack.errors import InputError, described
 from evo_attack.evolve.shrinking import no_trail
 from evo_attack.methods.stored import restored
@@ -135,7 +135,9 @@ def _adversarial(folder: RunFolder, lines: list[Line]) -> Tensor:
         if saved := unfooled(folder, number).load():
             originals |= zip(saved[0]["places"].tolist(), saved[0]["images"], strict=True)
     images = [
-        read_png(folder.file(line["adversarial"])) if line["adversarial"] else originals.get(place)
+        read_picture(folder.file(line["adversarial"]))
+        if line["adversarial"]
+        else originals.get(place)
         for line, place in zip_longest(lines, places)
     ]
     if any(image is None for image in images):
@@ -160,7 +162,7 @@ def _fooling(folder: RunFolder, record: Record) -> Fooled:
         genomes = load_file(folder.file(GENOMES))["genomes"]
     return Fooled(
         classes=_numbers(lines, "class"),
-        images=torch.stack([read_png(folder.file(line["image"])) for line in lines]),
+        images=torch.stack([read_picture(folder.file(line["image"])) for line in lines]),
         confidence=_numbers(lines, "confidence", float),
         predicted=_numbers(lines, "predicted"),
         queries=summary["queries"],

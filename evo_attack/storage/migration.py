@@ -65,6 +65,9 @@ def _fill(part: dict[str, Any] | None, **old_values: Any) -> None:
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     """A run.json of format 1, with what format 2 has added."""
     record = record | {"format": FORMAT}
+    asked = record.get("identity", {}).get("model", {})
+    if "://" in asked.get("name", "") and asked.get("outputs") == "probabilities":
+        del asked["outputs"]  # it took that for granted of any server that is sent PNGs
     if images := record.get("images"):  # its `limit` took the first so many
         record["images"] = images | {"limit": None, "first": images.get("limit")}
     if summary := record.get("summary"):

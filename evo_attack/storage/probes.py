@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from evo_attack.data.image_format import shape_of
-from evo_attack.data.pictures import read_png
+from evo_attack.data.pictures import read_picture
 from evo_attack.errors import QueriesExhausted
 from evo_attack.models.model import Model
 from evo_attack.models.session import Session
@@ -144,7 +144,7 @@ def check_same_model(
             f"The model has changed since the run in {folder.path} was saved: it gives other "
             "answers to the same images. Choose a new folder."
         )
-    return QueryStats(spent, {CAUSE: spent} if spent else {})
+    return QueryStats.of_overhead(CAUSE, spent)
 
 
 def _from_the_table(folder: RunFolder, first: Probes) -> list[Probes]:
@@ -156,7 +156,7 @@ def _from_the_table(folder: RunFolder, first: Probes) -> list[Probes]:
     rows = [row for row in folder.rows() if row.get("adversarial")][:MOST_PROBES]
     if not rows or first.outputs.shape[1] == 1:
         return []
-    images = torch.stack([read_png(folder.file(row["adversarial"])) for row in rows])
+    images = torch.stack([read_picture(folder.file(row["adversarial"])) for row in rows])
     classes = torch.tensor([[int(row["predicted"])] for row in rows])
     return [Probes(images, (classes == torch.arange(first.outputs.shape[1])).float())]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import cppn
 from evo_attack.data.classes import Classes
-from evo_attack.data.pictures import save_pngs
+from evo_attack.data.pictures import save_pictures
 from evo_attack.data.source import ImageSource
 from evo_attack.results.attack import Rows, Status
 from evo_attack.results.base import Table
@@ -25,11 +25,13 @@ def append_to_table(folder: RunFolder, rows: list[dict[str, Any]], *pictures: An
     """With each row's original and adversarial image, saved first so that no row names a gap."""
     for column, images in zip(PICTURES, pictures, strict=True):
         named = {PurePosixPath(row[column]).name: at for at, row in enumerate(rows) if row[column]}
-        save_pngs(folder.file(column), {name: images[at] for name, at in named.items()})
+        save_pictures(folder.file(column), {name: images[at] for name, at in named.items()})
     folder.append_rows(rows)
 
 
-def table_rows(rows: Rows, source: ImageSource, classes: Classes) -> list[dict[str, Any]]:
+def table_rows(
+    rows: Rows, source: ImageSource, classes: Classes, suffix: str
+) -> list[dict[str, Any]]:
     """From rows whose `index` is their image's place in the source."""
     names = [source.names[place] for place in rows.index.tolist()]
     given = replace(Rows.joined([rows]), index=source.place_among_given(rows.index))
@@ -40,18 +42,20 @@ def table_rows(rows: Rows, source: ImageSource, classes: Classes) -> list[dict[s
             stem += f"-{file_stem(PurePosixPath(line['name']).stem)}"
         aim = "" if line["target"] == "" else f"-to-{line['target']}"
         line["original"] = f"original/{stem}.png" if fooled else ""
-        line["adversarial"] = f"adversarial/{stem}{aim}.png" if fooled else ""
+        line["adversarial"] = f"adversarial/{stem}{aim}.{suffix}" if fooled else ""
         line["first_success"] = line.pop("first_success")  # last, after the columns of format 1
     return lines
 
 
-def save_fooled(fooled: Fooled, folder: RunFolder) -> None:
-    rows, pictures = _cells(fooled.table(), digits=9), {}
+def save_fooled(fooled: Fooled, folder: RunFolder, jpegs: list[bytes] | None = None) -> None:
+    """`jpegs` are the files that the model was sent, if it takes those."""
+    rows, pictures = _cells(fooled.table(), digits=9), dict[str, Tensor | bytes]()
     for cell, row in enumerate(rows):
         stem = f"{row['class']:04d}"
         stem += "" if row["class_name"] == str(row["class"]) else f"-{file_stem(row['class_name'])}"
-        pictures[f"{stem}.png"] = fooled.images[cell]
-        row["image"], row["genome"] = f"images/{stem}.png", ""
+        name = f"{stem}.jpg" if jpegs else f"{stem}.png"
+        pictures[name] = (jpegs or fooled.images)[cell]
+        row["image"], row["genome"] = f"images/{name}", ""
         if isinstance(fooled.genomes, cppn.Population):
             row["genome"] = f"genomes/{stem}.json"
             cppn.save(fooled.genomes[cell], folder.new_file(row["genome"]))
@@ -59,7 +63,7 @@ def save_fooled(fooled: Fooled, folder: RunFolder) -> None:
     if isinstance(fooled.genomes, Tensor):
         replace_file(folder.file(GENOMES), save({"genomes": fooled.genomes.contiguous()}))
         files.append(GENOMES)
-    save_pngs(folder.file("images"), pictures)
+    save_pictures(folder.file("images"), pictures)
     folder.write_rows(rows)
     folder.write_rows(fooled.history, "history.csv")
     folder.update(

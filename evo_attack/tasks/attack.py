@@ -16,7 +16,7 @@ from evo_attack.data.masks import Mask
 from evo_attack.data.pictures import save_png
 from evo_attack.data.source import ImageSource
 from evo_attack.data.targets import Targets
-from evo_attack.errors import InputError, NoGradients, warn
+from evo_attack.errors import InputError, NoGradients, Unsupported, warn
 from evo_attack.evolve.search import Search
 from evo_attack.evolve.toolbox import Customise
 from evo_attack.executors import open_executor
@@ -26,7 +26,7 @@ from evo_attack.methods.base import Method
 from evo_attack.models.model import Model
 from evo_attack.models.session import batch_size_for
 from evo_attack.oracle.counting import UNLIMITED
-from evo_attack.oracle.statistics import Recorder
+from evo_attack.oracle.statistics import LEARNING, QueryStats, Recorder
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results import notes, verdicts
 from evo_attack.results.attack import Detail, Result, Rows, TrainedPatch
@@ -48,6 +48,7 @@ from evo_attack.storage.journal import recorder_for, sent_by_unfinished_jobs
 from evo_attack.storage.probes import check_same_model
 from evo_attack.tasks.attack_unit import Unit
 from evo_attack.tasks.starts import NO_STARTS, Starts, UnitStarts
+from evo_attack.threats import PatchThreat, PixelThreat
 
 SURROGATE_PASSES = {False: 2, True: 8}
 """By whether the model is behind a URL, where a query is worth more local work."""
@@ -70,9 +71,10 @@ class AttackRun:
 
     Attributes:
         shares_max_queries: Whether that is only what a larger run has left, and so may change.
+        paid_for_learning: Whether another part of such a run has counted `model.learning_cost`.
     """
 
-    shares_max_queries = False
+    shares_max_queries = paid_for_learning = False
 
     def __init__(
         self,
@@ -95,6 +97,13 @@ class AttackRun:
             raise method.lacks_gradients(f"{model.name} gives none")
         if method.needs_gradients and settings.access != "scores":
             raise method.lacks_gradients(f"access={settings.access!r} hides them")
+        if model.jpeg and (
+            mask is not None or isinstance(method.threat, PixelThreat | PatchThreat)
+        ):
+            raise Unsupported(
+                "JPEG changes pixels all over an image, so no file can keep to "
+                f"{method.threat if mask is None else 'a mask'}. Use Linf or L2, with no mask."
+            )
         if surrogates and settings.surrogate_passes is None:
             settings = replace(settings, surrogate_passes=SURROGATE_PASSES[model.remote])
         self.model, self.source, self.method, self.surrogates = model, source, method, surrogates
@@ -113,7 +122,9 @@ class AttackRun:
         if model.class_names and criterion.reads_classes:
             require_known(source.labels, len(model.class_names), "The labels")
             require_known(self.targets.per_image, len(model.class_names), "The targets")
-        self.store = AttackStore(source, model.classes, None)
+        if model.untrained:
+            warn(next(notes.about_model(model, {})))
+        self.store = AttackStore(source, model, None)
         self._under_way: deque[_UnderWay] = deque()
 
     @property
@@ -157,9 +168,11 @@ class AttackRun:
             self.unit_size, self.group_size = self._sizes(executor.device)
             used = self._begin(folder, executor.device, customise)
             self.choose_images()
-            store = self.store = AttackStore(self.source, self.model.classes, folder)
+            store = self.store = AttackStore(self.source, self.model, folder)
             units = math.ceil(len(self.source) / self.unit_size)
             store.load(units, self.method, self.settings.budget)
+            learning = 0 if self.paid_for_learning else self.model.learning_cost
+            store.stats = store.stats.then(QueryStats.of_overhead(LEARNING, learning))
             room = self._unpromised()
             if folder and room is not None:
                 room -= sent_by_unfinished_jobs(folder)
@@ -195,7 +208,7 @@ class AttackRun:
         return None
 
     def _result(self, folder: RunFolder | None, used: dict[str, Any], seconds: float) -> Result:
-        store, rows, classes = self.store, self.store.rows, self.model.classes
+        store, rows, classes = self.store, self.store.rows, self.store.classes
         criterion, warning = self.criterion, store.accuracy.warning
         if criterion.reads_classes and not classes.names:
             classes = Classes(range(max(store.stats.columns or 0, 2)))
@@ -227,6 +240,7 @@ class AttackRun:
                 *notes.closing_notes(
                     rows, store.stats, self.model.outputs == "auto" and criterion.reads_kind
                 ),
+                *notes.about_model(self.model, store.stats.overhead),
                 *filter(None, [fault]),
                 *map(notes.same_weights, twins_among(self.surrogates, self.model)),
                 *notes.classes_left_out(
@@ -374,7 +388,7 @@ class AttackRun:
     def _description(self) -> dict[str, Any]:
         return {
             "model": self.model.describe() | self.store.stats.about_model(),
-            "class_names": self.model.class_names,
+            "class_names": self.store.classes.names,
             "images": self.source.describe()
             | {"labels": "given" if self._labelled else "predicted"},
             "method": self.method.describe(),

@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 from evo_attack.criteria import Criterion, Goal
 from evo_attack.data.classes import NONE, require_known
 from evo_attack.data.image_format import shape_of
+from evo_attack.data.jpeg import decoded
 from evo_attack.data.targets import Targets
 from evo_attack.errors import InputError, ModelError, QueriesExhausted, Unsupported
 from evo_attack.evolve.attack_evaluator import AttackEvaluator, goals_for
@@ -21,7 +22,7 @@ from evo_attack.executors.jobs import JobContext
 from evo_attack.methods.base import Method
 from evo_attack.oracle.condensing import FEW_CLASSES
 from evo_attack.oracle.counting import Oracle
-from evo_attack.oracle.statistics import QueryStats
+from evo_attack.oracle.statistics import LEARNING, QueryStats
 from evo_attack.oracle.surrogates import Surrogates, open_surrogates
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results import notes, verdicts
@@ -103,6 +104,9 @@ class _Searches:
         self.asked = oracle.spent > 0
         if oracle.columns and oracle.reads_classes:
             require_known(unit.highest_label, oracle.classes, "The labels")
+            for classes in (unit.labels, unit.targets.per_image):
+                context.session.require_told_apart(classes)
+        self.files, self.unlisted = list[bytes | None](), dict[int, str]()
         self.history, self.parts = Logbook(), list[Rows]()
         self.adversarial, self.probes = list[Tensor](), dict[str, Probes]()
         self.failure: ModelError | None = None
@@ -118,9 +122,8 @@ class _Searches:
 
     def run(self) -> FinishedUnit:
         unit, oracle, accuracy = self.unit, self.oracle, self._accuracy()
-        images, targets = unit.targets.searches(
-            unit.start, self.labels, oracle.classes, self.generator
-        )
+        classes = self.context.session.model.classes.other or oracle.classes
+        images, targets = unit.targets.searches(unit.start, self.labels, classes, self.generator)
         first_of_image = images != images.roll(1)
         first_of_image[0] = True
         self.searches = len(images)
@@ -141,6 +144,8 @@ class _Searches:
         return FinishedUnit.joined(
             self.parts,
             adversarial=torch.cat(self.adversarial),
+            files=self.files,
+            unlisted=self.unlisted,
             history=self.history,
             probes=self.probes,
             stats=oracle.stats().then(self.surrogates.stats()),
@@ -273,7 +278,7 @@ class _Searches:
         self, evaluator: AttackEvaluator, kind: type[Search], images: Tensor, targets: Tensor
     ) -> None:
         oracle, originals, labels = self.oracle, evaluator.images, self.labels[images]
-        threat, pair = evaluator.threat, (originals, evaluator.adversarial)
+        threat, pair = evaluator.judged_by, (originals, evaluator.adversarial)
         distance = threat.distance(*pair)
         outside = evaluator.fooled & ~threat.contains(*pair, threat.bound, evaluator.masks)
         fooled = evaluator.fooled & ~outside
@@ -292,7 +297,12 @@ class _Searches:
             *verdicts.of_failures(evaluator, kind, cut),
         ])  # fmt: skip
         unknown = torch.nan if not oracle.graded and clean.are_labels and final.are_labels else 0
-        adversarial = evaluator.adversarial.where(fooled[:, None, None, None], originals)
+        sent = adversarial = evaluator.adversarial.where(fooled[:, None, None, None], originals)
+        if oracle.jpeg:
+            files = oracle.jpeg.files(sent)
+            self.files += [file if won else None for file, won in zip(files, fooled, strict=True)]
+            adversarial = decoded(files).to(sent.device).where(fooled[:, None, None, None], sent)
+        self._name_unlisted(sent, final.predicted.where(fooled, NONE))
         columns = {
             "index": self.unit.start + images,
             "labels": labels,
@@ -321,4 +331,18 @@ class _Searches:
         if nearest := evaluator.evidence.nearest():
             self.probes[NEAREST] = Probes.of(*nearest)
         if len(some := fooled.nonzero()[:MOST_PROBES, 0]):
-            self.probes[SUCCESSES] = Probes.of(adversarial[some], final.outputs[some])
+            self.probes[SUCCESSES] = Probes.of(sent[some], final.outputs[some])
+
+    def _name_unlisted(self, images: Tensor, predicted: Tensor) -> None:
+        """A success in a class that the list lacks costs one more query, for that class's name."""
+        session, first = self.context.session, sum(map(len, self.parts))
+        if (other := session.model.classes.other) is None or self.failure:
+            return
+        rows = (predicted == other).nonzero()[: self.oracle.left_in_run, 0]
+        with suppress(QueriesExhausted, ModelError), session.reader.listening() as heard:
+            if len(rows):
+                self.oracle.aside(images[rows], LEARNING)
+            if len(heard) == len(rows):  # a resumed run has only the scores
+                for row, answer in zip(rows.tolist(), heard, strict=True):
+                    top = answer.leaders[0]
+                    self.unlisted[first + row] = top.name or str(top.number)

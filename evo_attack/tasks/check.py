@@ -1,17 +1,21 @@
 """A few queries that show whether a model is set up right, and the likely cause if it is not."""
 
+import math
+import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from evo_attack.data.classes import NONE
-from evo_attack.data.image_format import shape_of
+from evo_attack.data.classes import NONE, Classes
+from evo_attack.data.image_format import Shape, shape_of
 from evo_attack.data.source import ImageSource
-from evo_attack.errors import InputError
+from evo_attack.errors import InputError, ModelError
+from evo_attack.models.loading import load_model
 from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.oracle.answers import Answers, discrepancy, unit_of
@@ -19,45 +23,68 @@ from evo_attack.oracle.counting import Oracle
 from evo_attack.randomness import private_global_generators
 from evo_attack.results.base import Note
 from evo_attack.results.check import Checked
-from evo_attack.results.notes import one_class
+from evo_attack.results.commands import command, option_words
+from evo_attack.results.notes import about_model, one_class
 from evo_attack.settings import EngineSettings
+from evo_attack.tasks import usual_mistakes
+from evo_attack.tasks.class_learning import ClassLearner
+from evo_attack.tasks.usual_mistakes import Options
 
-MOST_IMAGES = 32
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+MOST_IMAGES, MOST_TO_CONFIRM = 32, 128
+SOUND = 0.95
+"""At this accuracy no other setting is tried."""
+LUCK, LEAST_T = 0.02, 2.5
+"""A lead is taken to be real below this chance, or above so many standard errors."""
+WORST_FIT = -10.0
+"""Or one hidden label would outweigh all the others."""
+MOST_NAMES_IN_A_COMMAND = 100
+OpenFor = Callable[[Model], ImageSource]
 
 
-def run_check(model: Model, source: ImageSource | None, engine: EngineSettings) -> Checked:
+class _Tried(NamedTuple):
+    """Per image: whether a setting is `right`, and its `fit`, the label's log-probability."""
+
+    options: Options
+    right: Tensor
+    fit: Tensor
+    sentence: str = ""
+
+    @classmethod
+    def of(cls, options: Options, answers: Answers, labels: Tensor) -> "_Tried":
+        column = labels.clamp(max=answers.scores.shape[1] - 1)[:, None]
+        fit = answers.log_probabilities.gather(1, column)[:, 0].clamp(min=WORST_FIT)
+        return cls(options, answers.predicted == labels, fit)
+
+    def then(self, later: "_Tried") -> "_Tried":
+        right, fit = torch.cat([self.right, later.right]), torch.cat([self.fit, later.fit])
+        return self._replace(right=right, fit=fit)
+
+    @property
+    def correct(self) -> int:
+        return int(self.right.sum())
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        return self.correct, float(self.fit.mean())
+
+    @property
+    def text(self) -> str:
+        return shlex.join(option_words(self.options))
+
+
+def noise(shape: Shape) -> Tensor:
+    levels = torch.rand(8, *shape) * torch.linspace(64, 255, 8).view(8, 1, 1, 1)
+    return levels.to(torch.uint8)
+
+
+def run_check(model: Model, open_for: OpenFor | None, engine: EngineSettings) -> Checked:
+    def batches(own: Model) -> list[tuple[Tensor, Tensor | None]]:
+        return [_sample(own, open_for(own) if open_for else None)]
+
     with private_global_generators(seed=0):
-        images, labels = _sample(model, source)
-        shape = shape_of(images)
-        with open_session(model, engine.device, engine.compile) as session:
-            oracle = Oracle(session, shape, engine)
-            first = _ask(oracle, images)
-            began = time.perf_counter()
-            # One goes alone, to show a model whose answers depend on the batch.
-            second = [_ask(oracle, part).outputs for part in images.tensor_split([1]) if len(part)]
-            rate = len(images) / (time.perf_counter() - began)
-        change = discrepancy(first.outputs, torch.cat(second), unit_of(first.outputs))
-        repeats = bool((change <= oracle.rounding).all())
-        findings = list(_findings(first, repeats))
-        correct, queries = None, oracle.sent
-        if labels is not None:
-            correct = int((first.predicted == labels).sum())
-            if correct <= max(len(images) * (1 / oracle.classes + 0.25), len(images) / 2):
-                cause, spent = _likely_cause(
-                    model, images, labels, first.predicted, oracle.classes, engine
-                )
-                text = f"The model is right on only {correct} of {len(images)} images. {cause}"
-                findings.append(Note(text, "low_accuracy"))
-                queries += spent
-        if source is not None and (fault := one_class(first.predicted, labels, model.classes)):
-            findings.append(fault)
-    return Checked(
-        model.name, shape, model.layout, _kind(first, oracle), oracle.classes, len(images), correct,
-        repeats, round(rate, 1), queries, findings,
-        torch.full_like(first.predicted, NONE) if labels is None else labels, first.predicted,
-        first.confidence + (torch.nan if first.are_labels else 0),
-    )  # fmt: skip
+        return ClassLearner(model, batches, engine).attempt(
+            lambda own: _Check(own, open_for, engine).run()
+        )
 
 
 def _sample(model: Model, source: ImageSource | None) -> tuple[Tensor, Tensor | None]:
@@ -65,8 +92,167 @@ def _sample(model: Model, source: ImageSource | None) -> tuple[Tensor, Tensor | 
         return source.take(source.sample(MOST_IMAGES))
     if model.shape is None:
         raise InputError("The model does not say its input size. Give some images, or shape.")
-    levels = torch.rand(8, *model.shape) * torch.linspace(64, 255, 8).view(8, 1, 1, 1)
-    return levels.to(torch.uint8), None
+    return noise(model.shape), None
+
+
+class _Check:
+    def __init__(self, model: Model, open_for: OpenFor | None, engine: EngineSettings) -> None:
+        self.model, self.open_for, self.engine = model, open_for, engine
+        self.source = source = open_for(model) if open_for else None
+        self.places = source.sample(MOST_IMAGES) if source else []
+        self.images, self.labels = _sample(model, source)
+        self.queries, self.tried = model.learning_cost, dict[str, int]()
+
+    def run(self) -> Checked:
+        model, images, labels, engine = self.model, self.images, self.labels, self.engine
+        with open_session(model, engine.device, engine.compile) as session:
+            oracle = Oracle(session, shape_of(images), engine)
+            first = _ask(oracle, images)
+            began = time.perf_counter()
+            # One goes alone, to show a model whose answers depend on the batch.
+            second = [_ask(oracle, part).outputs for part in images.tensor_split([1]) if len(part)]
+            rate = len(images) / (time.perf_counter() - began)
+        self.queries += oracle.sent
+        change = discrepancy(first.outputs, torch.cat(second), unit_of(first.outputs))
+        repeats = bool((change <= oracle.rounding).all())
+        remarks = list(about_model(model, oracle.stats().overhead))
+        self.notes = [note for note in remarks if note.code != "untrained"]
+        findings = [*_findings(first, repeats), *(n for n in remarks if n not in self.notes)]
+        correct = None if labels is None else int((first.predicted == labels).sum())
+        better: Options = {}
+        if correct is not None and correct < SOUND * len(images):
+            finding, better = self._diagnosis(first, oracle.classes)
+            findings += filter(None, [finding])
+        if self.source and (fault := one_class(first.predicted, labels, model.classes)):
+            findings.append(fault)
+        classes = model.classes.count or oracle.classes
+        request, reply = getattr(model.network, "first_exchange", None) or (None, None)
+        return Checked(
+            model.name, shape_of(images), model.layout, _kind(first, oracle, classes),
+            classes, len(images), correct, repeats, round(rate, 1),
+            self.queries, findings,
+            torch.full_like(first.predicted, NONE) if labels is None else labels, first.predicted,
+            first.confidence + (torch.nan if first.are_labels else 0),
+            self.notes, self.tried, better,
+            self._command(better), request, reply,
+        )  # fmt: skip
+
+    def _diagnosis(self, first: Answers, classes: int) -> tuple[Note | None, Options]:
+        """What is wrong, if anything, and the options that would put it right."""
+        assert self.labels is not None
+        given, count = _Tried.of({}, first, self.labels), len(self.labels)
+        self.tried["as given"] = correct = given.correct
+        is_low = correct <= max(count * (1 / classes + 0.25), count / 2)
+        opening = f"The model is right on {'only ' * is_low}{correct} of {count} images."
+        inputs = self._inputs(given)
+        # At a tie the input is blamed, since wrong colours can pass for another class order.
+        trials = [*inputs, *self._class_orders(given, first.predicted, classes)]
+        best = max(trials, key=lambda trial: trial.correct, default=given)
+        if inputs and not _is_clearly_better(best, given):
+            if best.correct <= correct:  # so few images may hide a gain that the scores show
+                best = max(inputs, key=lambda trial: trial.rank[1])
+            if not best.sentence and (best.correct > correct or best.rank[1] > given.rank[1]):
+                given, best = self._on_more_images(given, best)
+        gain = f"With {best.text} it is right on {best.correct}"
+        if len(best.right) > count:
+            gain += f" of {len(best.right)}, against {given.correct} as given"
+        if _is_clearly_better(best, given):
+            code = "low_accuracy" if is_low else "better_setting"
+            return Note(f"{opening} {best.sentence or gain + '.'}", code), best.options
+        if best.correct > given.correct and not best.sentence:
+            self.notes.append(Note(f"{gain}. So small a lead may be luck.", "small_lead"))
+        if not is_low:
+            return None, {}
+        if (highest := int(self.labels.max())) >= classes:
+            cause = f"The labels go up to {highest}, and it has {classes} classes."
+        else:
+            cause = (
+                "No usual range, normalisation or channel order clearly helps: check its "
+                "preprocessing and class order."
+            )
+        return Note(f"{opening} {cause}", "low_accuracy"), {}
+
+    def _inputs(self, given: _Tried) -> list[_Tried]:
+        """The best first, less any with a needless change. Channel orders come last."""
+        shape, trials = shape_of(self.images), list[_Tried]()
+
+        def attempt(options: Options) -> None:
+            if options and all(trial.options != options for trial in trials):
+                # Its datatype may not hold these values, or the server may refuse them.
+                with suppress(InputError, ModelError):
+                    trials.append(self._with(options, self.images, self.labels))
+                    self.tried[trials[-1].text] = trials[-1].correct
+
+        for options in usual_mistakes.other_inputs(self.model, shape):
+            attempt(options)
+        leader = max(trials, key=lambda trial: trial.rank, default=given)
+        for own in (given, leader) if shape[0] == 3 else ():
+            attempt(usual_mistakes.other_channel_order(self.model, own.options))
+        needed = [
+            trial
+            for trial in trials
+            if not any(
+                other.options.items() < trial.options.items() and other.correct >= trial.correct
+                for other in trials
+            )
+        ]
+        return sorted(needed, key=lambda trial: trial.rank, reverse=True)
+
+    def _class_orders(self, given: _Tried, predicted: Tensor, classes: int) -> Iterator[_Tried]:
+        """The first that explains most images, at no query. Learned names have no order."""
+        assert self.labels is not None
+        orders = usual_mistakes.other_class_orders(self.model, self.labels, predicted, classes)
+        for sentence, order in () if self.model.learning_cost else orders:
+            right = predicted == order[self.labels]
+            if right.sum() >= 0.6 * len(right) > given.correct:
+                yield _Tried(self._renamed(order, classes), right, given.fit, sentence)
+                return
+
+    def _renamed(self, order: Tensor, classes: int) -> Options:
+        """Class names in the model's own order, if they would renumber the labels so."""
+        assert self.open_for and self.labels is not None
+        names = {at: self.model.classes.name(label) for label, at in enumerate(order.tolist())}
+        listed = [names.get(at, f"unused-{at}") for at in range(classes)]
+        if classes <= MOST_NAMES_IN_A_COMMAND:
+            with suppress(InputError):
+                source = self.open_for(replace(self.model, classes=Classes(listed)))
+                if torch.equal(source.take(self.places)[1], order[self.labels]):  # type: ignore[arg-type]
+                    return {"class_names": listed}
+        return {}
+
+    def _on_more_images(self, *trials: _Tried) -> list[_Tried]:
+        assert self.source is not None
+        places = [at for at in self.source.sample(MOST_TO_CONFIRM) if at not in self.places]
+        if not (places := places[: MOST_TO_CONFIRM - len(self.places)]):
+            return list(trials)
+        more = self.source.take(places)
+        return [trial.then(self._with(trial.options, *more)) for trial in trials]
+
+    def _with(self, options: Options, images: Tensor, labels: Tensor | None) -> _Tried:
+        assert labels is not None
+        with open_session(load_model(self.model, **options), self.engine.device) as session:
+            oracle = Oracle(session, shape_of(images), self.engine)
+            try:
+                answers = _ask(oracle, images)
+            finally:
+                self.queries += oracle.sent
+        return _Tried.of(options, answers, labels)
+
+    def _command(self, better: Options) -> str:
+        model = load_model(self.model, **better).describe()
+        unknown = dict.fromkeys(("source", "labels_source", "limit", "first"))
+        return command("linf", [model], self.source.describe() if self.source else unknown)
+
+
+def _is_clearly_better(trial: _Tried, given: _Tried) -> bool:
+    """By a sign test on the images where the two differ, or by a paired test of their fits."""
+    gains, losses = (int(a.sum()) for a in (trial.right & ~given.right, given.right & ~trial.right))
+    by_luck = sum(math.comb(gains + losses, fewer) for fewer in range(losses + 1))
+    change = trial.fit - given.fit
+    fits_better = (
+        len(change) > MOST_IMAGES and change.mean() > LEAST_T * change.std() / len(change) ** 0.5
+    )
+    return gains > losses and (by_luck / 2 ** (gains + losses) < LUCK or bool(fits_better))
 
 
 def _ask(oracle: Oracle, images: Tensor) -> Answers:
@@ -77,9 +263,9 @@ def _ask(oracle: Oracle, images: Tensor) -> Answers:
     )
 
 
-def _kind(answers: Answers, oracle: Oracle) -> str:
+def _kind(answers: Answers, oracle: Oracle, classes: int) -> str:
     shown = int(answers.shown.sum(1).max())
-    if not answers.normalised or shown == oracle.classes:
+    if not answers.normalised or shown >= classes:
         return oracle.output_kind
     return "labels" if answers.are_labels else f"probabilities, of at most {shown} classes"
 
@@ -104,53 +290,3 @@ def _findings(answers: Answers, repeats: bool) -> Iterator[Note]:
             "may be left on.",
             "answers_vary",
         )
-
-
-def _likely_cause(
-    model: Model,
-    images: Tensor,
-    labels: Tensor,
-    predicted: Tensor,
-    classes: int,
-    engine: EngineSettings,
-) -> tuple[str, int]:
-    """A sentence, and the queries that it took to try the usual mistakes."""
-    enough = 0.6 * len(images)
-    for shift in (1, -1):
-        if (predicted == labels + shift).sum() >= enough:
-            return f"Its classes are the labels {shift:+d}: one of the two counts from 1.", 0
-    if labels.max() >= classes:
-        return f"The labels go up to {int(labels.max())}, and it has {classes} classes.", 0
-    distinct = labels.unique()
-    usual = torch.stack([predicted[labels == label].mode().values for label in distinct])
-    steady = (predicted == usual[torch.searchsorted(distinct, labels)]).sum() >= 0.75 * len(images)
-    if (
-        steady
-        and 2 * len(distinct) <= len(images)
-        and len(usual.unique()) >= max(2, 0.8 * len(distinct))
-    ):
-        return "It tells the classes apart, so the labels probably follow another class order.", 0
-
-    plain: dict[str, Any] = {"input_range": (0, 1), "mean": (0,), "std": (1,)}
-    trials = {
-        "--input-range 0,1 and no mean or std": plain,
-        "--input-range 0,255": plain | {"input_range": (0, 255)},
-        "--input-range=-1,1": plain | {"input_range": (-1, 1)},
-    }
-    if images.shape[1] == 3:
-        trials["--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"] = plain | _IMAGENET
-    if model.layout.startswith("flat"):
-        other = "flat-nhwc" if model.layout == "flat-nchw" else "flat-nchw"
-        trials[f"--layout {other}"] = {"layout": other}
-    spent, best = 0, (int((predicted == labels).sum()) + max(2, len(images) // 8), "")
-    for advice, changes in trials.items():
-        with open_session(replace(model, **changes), engine.device) as session:
-            oracle = Oracle(session, shape_of(images), engine)
-            try:
-                best = max(best, (int((_ask(oracle, images).predicted == labels).sum()), advice))
-                spent += oracle.sent
-            except InputError:  # values that its datatype cannot hold
-                continue
-    if best[1]:
-        return f"With {best[1]} it is right on {best[0]}.", spent
-    return "No usual range or normalisation helps: check its preprocessing and class order.", spent

@@ -9,7 +9,6 @@ from itertools import chain, product
 from typing import Any
 
 from evo_attack.criteria import Criterion, TargetClass
-from evo_attack.data.source import ImageSource
 from evo_attack.errors import EvoAttackWarning, InputError, Unsupported
 from evo_attack.executors.progress import OnProgress, Progress, announce
 from evo_attack.methods.suites import Entry, Suite
@@ -24,10 +23,10 @@ from evo_attack.storage.attack_store import sent_so_far
 from evo_attack.storage.folder import RunFolder, file_stem, run_folder
 from evo_attack.storage.identity import surrogate_identity
 from evo_attack.tasks.attack import AttackRun
+from evo_attack.tasks.class_learning import Subject
 from evo_attack.tasks.last_search import LastSearchRun
 from evo_attack.tasks.starts import open_starts
 
-Subject = tuple[Model, ImageSource]
 MakeRun = Callable[..., AttackRun]
 
 
@@ -52,21 +51,22 @@ class CompareRun:
                 raise InputError(
                     "A universal patch is judged on other images, so it cannot be compared."
                 )
-            for _, source in subjects:
-                entry.method.check(source.shape)
+            for subject in subjects:
+                entry.method.check(subject.source.shape)
         self.subjects, self.suite, self.criterion, self.mask = subjects, suite, criterion, mask
-        self.starts = {model: open_starts(starts, model) for model, _ in subjects}
+        self.starts = {subject: open_starts(starts, subject.model) for subject in subjects}
         self.needs_python = False
-        shapes = dict.fromkeys(source.shape for _, source in subjects)
+        shapes = dict.fromkeys(subject.source.shape for subject in subjects)
         self.surrogates = {shape: load_surrogates(surrogate, shape) for shape in shapes}
         self.settings, self.engine, self.progress = settings, engine, progress
         self.trials: list[Trial] = []
+        self._paid = set[Subject]()
         # By part: why it was skipped, and what finding that out has cost.
         self._skipped: dict[str, tuple[str, int]] = {}
 
     def run(self, folder: RunFolder | None, given: dict[str, Any]) -> Comparison:
         """`given` is what else the record needs for the run to be repeated."""
-        began, names = time.perf_counter(), [model.name for model, _ in self.subjects]
+        began, names = time.perf_counter(), [subject.model.name for subject in self.subjects]
         if folder:
             used = chain.from_iterable(self.surrogates.values())
             methods = [[entry.method.describe(), entry.labels_only] for entry in self.suite.entries]
@@ -90,8 +90,13 @@ class CompareRun:
                 # Every trial would repeat the warning of the model's first.
                 if any(t.result for t in self.trials if t.model == trial.model):
                     warnings.simplefilter("ignore", EvoAttackWarning)
-                trial = self._try(trial, subject, make_run, turn * self._share_of_each, folder)
+                subject.room = self._left(subject, folder)
+                work = partial(
+                    self._try, trial, subject, make_run, turn * self._share_of_each, folder
+                )
+                trial = subject.attempt(work, own_folders=False)
             self.trials.append(self._titled(trial))
+            self._paid |= {subject} if trial.sent else set()
         if not any(trial.result for trial in self.trials):
             raise InputError(f"No method could run. {self.trials[0].skipped}")
         comparison = Comparison(
@@ -113,10 +118,10 @@ class CompareRun:
     def _turns(self, names: list[str]) -> Iterator[tuple[Trial, Subject, MakeRun | None]]:
         """The last searches come after all models' other methods, which need the queries more."""
         for name, subject in zip(names, self.subjects, strict=True):
-            if (model := subject[0]).remote:
+            if (model := subject.model).remote:
                 asking = sum(entry.sees != "gradients" for entry in self.suite.entries)
                 each = asking * self.settings.budget + len(self.suite.last) * self.suite.last_budget
-                announce(model, self.settings.max_queries, each * len(subject[1]))
+                announce(model, self.settings.max_queries, each * len(subject.source))
             yield from ((Trial(name, entry), subject, AttackRun) for entry in self.suite.entries)
         for (name, subject), entry in product(
             zip(names, self.subjects, strict=True), self.suite.last
@@ -143,9 +148,10 @@ class CompareRun:
         make_run: MakeRun,
         done: float,
         folder: RunFolder | None,
+        model: Model,
     ) -> Trial:
         settings, place = self.settings, len(self.trials)
-        entry, (model, source) = trial.entry, subject
+        entry, source = trial.entry, subject.source
         sees = "last" if entry.last else entry.sees
         stem = file_stem(f"{entry.name}, {entry.method.threat} {sees}").lower()
         part = f"{place + 1:02d}-{stem}"
@@ -159,11 +165,11 @@ class CompareRun:
             settings = replace(settings, surrogate_passes=None)
         if entry.last:  # with the same seed it would begin by repeating the first search
             settings = replace(settings, budget=self.suite.last_budget, seed=settings.seed + 1)
-        if settings.max_queries is not None:
-            spent = wasted + sum(earlier.sent for earlier in self.trials) + self._sent_later(folder)
-            left = settings.max_queries - spent
-            if not saved and (left <= 0 or (folder and folder.finished)):
-                return replace(trial, skipped=CUT_OFF, sent=wasted)
+        if (left := self._left(subject, folder)) is not None:
+            left -= wasted
+            owed = 0 if subject in self._paid else model.learning_cost
+            if not saved and (left <= owed or (folder and folder.finished)):
+                return replace(trial, skipped=CUT_OFF, sent=wasted + owed)
             settings = replace(settings, max_queries=max(left, 1))
         if folder and folder.finished and not saved and _had_a_run(folder, place):
             raise folder.lost_checkpoint()
@@ -184,10 +190,10 @@ class CompareRun:
                 settings,
                 self.engine,
                 report,
-                self.starts[model],
+                self.starts[subject],
                 self.surrogates[source.shape] if entry.with_surrogate else (),
             )
-            run.shares_max_queries = True
+            run.shares_max_queries, run.paid_for_learning = True, subject in self._paid
             self.needs_python |= run.needs_python
             with run_folder(folder.path / part if folder else None, "attack") as own_folder:
                 return replace(trial, result=run.run(own_folder, None), sent=wasted + run.sent)
@@ -205,6 +211,14 @@ class CompareRun:
 
         twins = sum(key(earlier) == key(trial) for earlier in self.trials)
         return replace(trial, title=trial.entry.title + (f" #{twins + 1}" if twins else ""))
+
+    def _left(self, subject: Subject, folder: RunFolder | None) -> int | None:
+        """What `max_queries` leaves this subject. Others may owe for learning their classes."""
+        if self.settings.max_queries is None:
+            return None
+        owed = sum(own.model.learning_cost for own in {*self.subjects} - {subject} - self._paid)
+        spent = sum(trial.sent for trial in self.trials) + self._sent_later(folder)
+        return self.settings.max_queries - spent - owed
 
     def _sent_later(self, folder: RunFolder | None) -> int:
         """On resuming: what the trials after this one have already taken of `max_queries`."""
@@ -229,8 +243,8 @@ class CompareRun:
         lines = [line for case in worst_cases(self.trials) for line in case.by_image()]
         folder.write_rows(lines, "worst-case.csv")
         folder.update(
-            models=[model.describe() for model, _ in self.subjects],
-            images=self.subjects[0][1].describe(),
+            models=[subject.model.describe() for subject in self.subjects],
+            images=self.subjects[0].source.describe(),
             settings=asdict(self.settings) | asdict(self.engine) | given,
             summary=comparison.summary(),
             needs_python=self.needs_python,

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evo_attack.data.classes import FOOLING_CLASS, require_known
+from evo_attack.data.classes import FOOLING_CLASS, OTHER_CLASS, require_known
+from evo_attack.data.jpeg import decoded
 from evo_attack.data.labels import to_indices
 from evo_attack.errors import InputError, NoGradients, Unsupported
 from evo_attack.evolve.archive_evaluator import MOST_IMAGE_BYTES, check_room
@@ -21,8 +22,9 @@ from evo_attack.fooling.encodings import Direct, Encoding, Shapes
 from evo_attack.fooling.map_elites import MOST_CHILDREN
 from evo_attack.models.model import Model
 from evo_attack.models.session import batch_size_for
-from evo_attack.oracle.statistics import Recorder
+from evo_attack.oracle.statistics import LEARNING, QueryStats, Recorder
 from evo_attack.results.fooling import Fooled
+from evo_attack.results.notes import about_model
 from evo_attack.storage.checkpoints import Checkpoint
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.identity import (
@@ -47,8 +49,8 @@ def default_encoding(folders: Iterable[RunFolder | None]) -> Encoding:
 
 def chosen_classes(given: Any, model: Model) -> Tensor | None:
     if given is None:
-        is_defended = model.class_names[-1:] == (FOOLING_CLASS,)
-        return torch.arange(len(model.class_names) - 1, device="cpu") if is_defended else None
+        has_extra = model.class_names[-1:] in ((FOOLING_CLASS,), (OTHER_CLASS,))
+        return torch.arange(len(model.class_names) - 1, device="cpu") if has_extra else None
     classes = to_indices(given, model.classes, "classes")
     if len(classes) == 0 or len(classes.unique()) < len(classes):
         raise InputError("classes must name at least one class, and none twice.")
@@ -75,9 +77,11 @@ def run_fooling(
         worst = limits.budget or per_generation * (limits.generations or 0)
         announce(model, limits.max_queries, worst * len(folders))
     if limits.max_queries is not None:
-        task = replace(task, limits=replace(limits, max_queries=limits.max_queries // len(folders)))
+        each = (limits.max_queries - model.learning_cost) // len(folders)
+        task = replace(task, limits=replace(limits, max_queries=each))
     under_way: deque[Callable[[], Fooled]] = deque()
     shares: dict[Recorder, float] = {}
+    learning = model.learning_cost
 
     def report(recorder: Recorder, share: float, finished: int) -> None:
         shares[recorder] = share
@@ -96,7 +100,10 @@ def run_fooling(
         for seed, folder in folders.items():
             if len(under_way) >= executor.slots:
                 results.append(under_way.popleft()())
-            under_way.append(_start(model, replace(task, seed=seed), folder, executor, report))
+            under_way.append(
+                _start(model, replace(task, seed=seed), folder, executor, report, learning)
+            )
+            learning = 0
         while under_way:
             results.append(under_way.popleft()())
     return results
@@ -115,8 +122,9 @@ def _start(
     folder: RunFolder | None,
     executor: Executor,
     report: Callable[[Recorder, float, int], None],
+    learning: int,
 ) -> Callable[[], Fooled]:
-    """Begin or resume one run. The function returned waits for it, and saves it."""
+    """Begin or resume one run, which counts `learning`. The function returned waits, and saves."""
     if folder:
         classes = None if task.classes is None else task.classes.tolist()
         decisive = {
@@ -150,7 +158,15 @@ def _start(
             fooled, stats, state = wait()
         except NoGradients as reason:
             raise _lacks_gradients(reason) from reason
-        fooled = replace(fooled, overhead=stats.then(checks).overhead, names=model.classes)
+        overhead = stats.then(checks).then(QueryStats.of_overhead(LEARNING, learning)).overhead
+        jpegs = model.jpeg.files(fooled.images) if model.jpeg else None
+        fooled = replace(
+            fooled,
+            images=decoded(jpegs) if jpegs else fooled.images,
+            overhead=overhead,
+            names=model.classes,
+            notes=[*fooled.notes, *about_model(model, overhead)],
+        )
         if folder and folder.finished:
             seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()
             fooled = replace(
@@ -166,7 +182,7 @@ def _start(
                 class_names=model.class_names,
                 needs_python=needs_python,
             )
-            save_fooled(fooled, folder)
+            save_fooled(fooled, folder, jpegs)
         recorder.remove()
         return fooled
 

@@ -1,6 +1,9 @@
 """A finished run's saved images, tried on another model."""
 
 import io
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,23 +11,26 @@ from PIL import Image
 from torch import Tensor
 
 from evo_attack.data.pictures import fitted, open_picture
-from evo_attack.errors import InputError, require_integer
+from evo_attack.errors import InputError
 from evo_attack.models.model import Model
 from evo_attack.models.session import open_session
 from evo_attack.oracle.counting import Oracle
 from evo_attack.randomness import private_global_generators
 from evo_attack.results.replay import Replayed
-from evo_attack.settings import EngineSettings
+from evo_attack.settings import EngineSettings, require_jpeg_quality
 from evo_attack.storage.folder import RunFolder
+from evo_attack.tasks.class_learning import ClassLearner
+
+_NAMING = ("label_name", "target_name", "class_name")
+_TO_LEARN_FROM = 8
+"""Few will do, since the run names every class that matters."""
 
 
 def run_replay(
     folder: RunFolder, model: Model, jpeg: int | None, engine: EngineSettings
 ) -> Replayed:
     if jpeg is not None:
-        require_integer("jpeg", jpeg)
-        if jpeg > 100:
-            raise InputError(f"jpeg is a quality from 1 to 100, not {jpeg}.")
+        require_jpeg_quality("jpeg", jpeg)
     record = folder.record()
     if record["kind"] not in ("attack", "fooling") or "model" not in record:
         raise InputError(f"{folder.path} holds no attack or fooling images to replay.")
@@ -40,7 +46,31 @@ def run_replay(
         rows = [row for row in folder.rows() if row["predicted"] == row["class"]]
         files, shape = [row["image"] for row in rows], record["settings"]["shape"]
 
+    named = [row[key] for row in rows for key in _NAMING if row.get(key)]
+
+    def batches(own: Model) -> Iterator[tuple[Tensor, None]]:
+        for name in files[:_TO_LEARN_FROM]:
+            picture = open_picture(folder.file(name))
+            yield fitted(picture, own.shape or tuple(shape), own.format)[None], None
+
+    learner = ClassLearner(model, batches, engine, wanted=named or None)
+    return learner.attempt(partial(_replay, folder, rows, files, shape, jpeg, engine))
+
+
+def _replay(
+    folder: RunFolder,
+    rows: list[dict[str, str]],
+    files: list[str],
+    shape: Any,
+    jpeg: int | None,
+    engine: EngineSettings,
+    model: Model,
+) -> Replayed:
+    record = folder.record()
+    is_attack = record["kind"] == "attack"
+    jpegs = (folder.file(name).read_bytes() for name in files if name.endswith(".jpg"))
     with (
+        model.jpeg.sending_as_they_are(jpegs) if model.jpeg else nullcontext(),
         open_session(model, engine.device, engine.compile) as session,
         private_global_generators(0),
     ):
@@ -56,8 +86,9 @@ def run_replay(
         else:
             wanted = _classes(rows, "target" if is_attack else "class", record, model, oracle)
             meets_goal = predicted == wanted
+    sent = oracle.sent + model.learning_cost
     return Replayed(
-        files, eligible, eligible & meets_goal, predicted, confidence, model.name, jpeg, oracle.sent
+        files, eligible, eligible & meets_goal, predicted, confidence, model.name, jpeg, sent
     )
 
 
@@ -91,7 +122,10 @@ def _classes(
     indices = [int(row[column]) for row in rows]
     names = [row[f"{column}_name"] for row in rows]
     same_count = not rows or record["model"]["classes"] == oracle.classes
+    if model.classes.other is not None and not model.classes.are_words:
+        same_count = True  # numbers, of which it has shown only some
     if record["model"]["named"] and model.classes.are_words:
+        same_count &= not (model.learning_cost or record.get("learned_classes"))
         indices = model.classes.counterparts(indices, names, same_count)
     elif not same_count:
         raise InputError(

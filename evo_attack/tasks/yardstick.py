@@ -12,6 +12,7 @@ from evo_attack.methods.suites import LAST_BUDGET_FACTOR, Entry, Suite
 from evo_attack.models.model import Model
 from evo_attack.results.formatting import wilson_interval
 from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.tasks.class_learning import Subject
 from evo_attack.tasks.compare import CompareRun
 from evo_attack.threats import Amount
 
@@ -32,7 +33,15 @@ def robust_accuracy(
     last_budget = LAST_BUDGET_FACTOR * settings.budget
     suite = Suite([Entry(APGD(eps))], [Entry(Linf(eps), last=True)], last_budget)
     engine = EngineSettings(device=device)
-    run = CompareRun([(model, source)], suite, WrongClass(), None, settings, engine, progress)
+    run = CompareRun(
+        [Subject(model, lambda _: source, engine)],
+        suite,
+        WrongClass(),
+        None,
+        settings,
+        engine,
+        progress,
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", EvoAttackWarning)  # an untrained network is near chance
         (case,) = run.run(None, {}).summary()["worst_case"]

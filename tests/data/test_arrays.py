@@ -1,6 +1,7 @@
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -137,3 +138,34 @@ def test_an_archive_past_the_limits_is_refused_unread(tmp_path, shape):
         )
     with pytest.raises(ea.InputError, match="limit|unpacks to"):
         ea.load_images(tmp_path / "big.npz")
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"), [((1, 8, 8), None), ((3, 8, 8), "flat-nchw"), ((3, 8, 8), "flat-nhwc")]
+)
+def test_a_table_of_flat_rows_is_so_many_images(shape, layout):
+    images = torch.randint(256, (5, *shape), dtype=torch.uint8)
+    rows = (images.permute(0, 2, 3, 1) if layout == "flat-nhwc" else images).flatten(1).numpy()
+    model = ea.load_model(torch.nn.Identity(), shape=shape, layout=layout)
+    for given in (rows, rows / 255, pd.DataFrame(rows), list(rows)):
+        assert torch.equal(ea.load_images(given, model)[0], images)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shape", "labels"),
+    [
+        ((5, 64), None, None),
+        ((5, 60), None, range(5)),
+        ((5, 192), "3x8x8", None),
+        ((5, 784), "1x8x8", None),
+    ],
+)
+def test_flat_rows_of_no_known_shape_are_not_taken_for_one_picture(sizes, shape, labels):
+    model = ea.load_model(torch.nn.Identity(), shape=shape)
+    with pytest.raises(ea.InputError, match="flat rows"):
+        ea.load_images(np.zeros(sizes, np.uint8), model, labels=labels)
+
+
+def test_twelve_bits_in_a_16_bit_array_are_not_read_as_black():
+    with pytest.raises(ea.InputError, match="reach only 4,095"):
+        ea.load_images(np.full((2, 1, 8, 8), 4095, np.uint16))

@@ -193,3 +193,48 @@ def assert_labels(folder, expected):
 def test_one_class_for_a_whole_folder(tmp_path):
     write(tmp_path, "a.png", "b.png")
     assert ea.load_images(tmp_path, "demo:cifar10", labels="cat")[1].tolist() == [3, 3]
+
+
+def test_rarer_picture_files_are_read_and_others_are_named(tmp_path):
+    picture = Image.new("RGB", (8, 8), (200, 100, 50))
+    for name in ("a.png", "b.jpe", "c.jp2", "d.tga"):
+        picture.save(tmp_path / name)
+    for name in ("e.dcm", "IM0001", "notes.md"):
+        (tmp_path / name).write_bytes(b"other")
+    with pytest.warns(ea.EvoAttackWarning, match=r"2 file.*IM0001, e\.dcm"):
+        images, _ = ea.load_images(tmp_path)
+    assert len(images) == 4 and (images[:, 0].int() - 200).abs().max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "highest"),
+    [("12.png", np.uint16, 4095), ("14.tif", np.uint16, 16000), ("32.tif", np.int32, 255)],
+)
+def test_a_few_bits_in_wide_numbers_are_not_read_as_black(tmp_path, name, dtype, highest):
+    Image.fromarray(np.linspace(0, highest, 64).reshape(8, 8).astype(dtype)).save(tmp_path / name)
+    with pytest.raises(ea.InputError, match=f"{name}.*reach only {highest:,}"):
+        ea.load_images(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "cat\r\nbig dog\r\n"),
+        ("a.txt", "0 cat\n1 big dog\n"),
+        ("a.txt", "1: big dog\n0: cat"),
+        ("a.csv", 'index,name\n0,cat\n1,"big dog"\n'),
+        ("a.csv", '"cat",\n"big dog",\n'),
+        ("a.json", '{"big dog": 1, "cat": 0}'),
+        ("a.json", '{"1": ["n2", "big dog"], "0": ["n1", "cat"]}'),
+    ],
+)
+def test_class_names_as_people_save_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text, newline="")
+    assert ea.load_model(abs, class_names=tmp_path / name).class_names == ("cat", "big dog")
+
+
+@pytest.mark.parametrize("text", ["class\ncat\ndog", "cat\n\ndog", "0 cat\nowl\n1 dog\neel"])
+def test_class_names_that_could_be_read_two_ways(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(ea.InputError, match="a.txt"):
+        ea.load_model(abs, class_names=tmp_path / "a.txt")

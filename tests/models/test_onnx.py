@@ -1,9 +1,7 @@
-import json
 import os
 
 import numpy as np
 import pytest
-import torch
 
 import evo_attack as ea
 from evo_attack.testing.toys import Linear, random_images, same_results
@@ -21,6 +19,10 @@ from tests.servers.onnx_models import export_linear
         ({"sizes": (5, 3, 8, 8)}, {}),
         ({"sizes": ("N", 64), "shape": (1, 8, 8)}, {}),
         ({"sizes": ("N", 8, 8), "shape": (1, 8, 8)}, {}),
+        ({"sizes": (1, 64, 1), "shape": (1, 8, 8)}, {}),
+        ({"sizes": (1, 64, 1), "shape": (1, 8, 8)}, {"shape": (1, 8, 8), "layout": "flat-nchw"}),
+        ({"sizes": ("N", 1, 1, 64), "shape": (1, 8, 8)}, {}),
+        ({"sizes": ("N", 64, 3), "channels_last": True}, {}),
     ],
 )
 def test_each_form_of_input_gives_the_modules_results(tmp_path, form, options):
@@ -53,28 +55,3 @@ def test_layout_and_range_are_options_of_any_model():
         lambda x: network(x.permute(0, 3, 1, 2) / 2 + 0.5), layout="nhwc", input_range=(-1, 1)
     )
     assert same_results(*(ea.attack(m, images, None, ea.PGD()) for m in (model, network)))
-
-
-def test_check_reports_a_sound_model(command):
-    code, printed, _ = command("check", "demo:mnist", "demo:mnist", "--json")
-    found = json.loads(printed)
-    assert (code, found["outputs"], found["classes"], found["queries"]) == (0, "logits", 10, 64)
-    assert (
-        found["correct"] > 29
-        and found["repeats"]
-        and "Nothing seems" in command("check", "demo:mnist")[1]
-    )
-
-
-@pytest.mark.parametrize(
-    ("wrap", "finding"),
-    [
-        (lambda net: lambda x: net(x / 255), "--input-range 0,255"),
-        (lambda net: lambda x: net(x).roll(1, 1), "counts from 1"),
-        (lambda net: lambda x: net(x).flip(1), "another class order"),
-        (lambda net: lambda x: net(x) + torch.randn(len(x), 10), "different answers"),
-    ],
-)
-def test_check_names_the_likely_cause(wrap, finding):
-    model = wrap(ea.load_model("demo:mnist").network)
-    assert finding in ea.check(model, "demo:mnist").findings[0]

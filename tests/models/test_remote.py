@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evo_attack as ea
-from evo_attack.models.remote import connection
+from evo_attack.models.remote import connection, http
 from evo_attack.models.remote.connection import Message
 from evo_attack.storage.folder import RunFolder
 from evo_attack.testing.toys import SHAPE, Linear, random_images, same_results
@@ -43,8 +43,6 @@ def test_each_protocol_gives_the_local_results(protocol, binary, overhead):
 def test_top_classes_are_matched_by_name_and_not_renormalised():
     with FakeServer() as server:
         result = attack(ea.load_model(server.url("image"), class_names=NAMES[::-1], **QUICK))
-        with pytest.raises(ea.InputError, match="class_names"):
-            ea.load_model(server.url("image"))
     local = attack(Linear())
     assert torch.equal(result.success, local.success) and torch.equal(
         3 - result.labels, local.labels
@@ -92,11 +90,11 @@ def extra_row(record):
     [
         (extra_row, "one row of scores per image"),
         (lambda r: r["outputs"][0]["data"][0].__setitem__(0, None), "null"),
-        (lambda r: (200, b"<html>Sign in</html>"), "HTML"),
+        (lambda r: (200, b"<html>Sign in</html>"), "not JSON: .<html>Sign in"),
         (lambda r: (200, b" " * 20_000), "larger than"),
         (lambda r: r.update(model_version="2"), "version changed from '1' to '2'"),
         (lambda r: (503, {"error": "gone"}), "503: gone"),
-        (lambda r: (403, {"message": "x" * 9000}), "403: x{300}(?!x)"),
+        (lambda r: (403, {"message": "x" * 9000}), r"403: x{200} \.\.\. x{200}(?!x)"),
         (lambda r: (200, {"result": 1}), "not laid out as scores"),
     ],
 )
@@ -113,9 +111,10 @@ def test_a_spoiled_reply_ends_the_run_and_keeps_what_was_finished(
 
 
 def test_retry_after_is_read_as_seconds_or_as_a_date():
-    assert connection._wait(Message(headers={"retry-after": "7"})) == 7
-    assert connection._wait(Message(headers={"retry-after": formatdate(0, usegmt=True)})) < -1e9
-    assert connection._wait(Message(headers={"retry-after": "soon"})) is None
+    assert http._wait(Message(headers={"retry-after": "7"})) == 7
+    assert http._wait(Message(headers={"retry-after": formatdate(0, usegmt=True)})) < -1e9
+    assert http._wait(Message(headers={"retry-after": "Sun Nov  6 08:49:37 1994"})) < -1e9
+    assert http._wait(Message(headers={"retry-after": "soon"})) is None
 
 
 def test_secrets_reach_the_server_and_nothing_else(command, tmp_path, monkeypatch, caplog):

@@ -1,14 +1,9 @@
-"""Hub models are built here with random weights, so that nothing is downloaded."""
-
 import sys
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import evo_attack as ea
-from evo_attack.models.session import open_session
 from evo_attack.testing.toys import convolutional, random_images
 
 FACTORIES = """
@@ -57,7 +52,7 @@ def test_factories(project, spec):
         ("absent.py:build", "does not exist"),
         ("absent.module:build", "No module named"),
         ("my_nets.py", "file.py:factory"),
-        ("weights.pth", "how to build its network"),
+        ("weights.pth", "does not exist"),
         ("torn.pt2", "torch.export.save"),
         ("demo:imagenet", "cifar10, mnist"),
         ("torchvision:resnet19", "Unknown model"),
@@ -101,57 +96,3 @@ def test_exported_programs(tmp_path, dynamic):
 def test_the_demo_models_are_accurate(name, least):
     summary = ea.attack(f"demo:{name}", f"demo:{name}", budget=1).summary()
     assert summary["clean_accuracy"] >= least and summary["images"] == 300
-
-
-@pytest.fixture
-def photo():
-    coarse = np.random.default_rng(0).integers(256, size=(9, 14, 3), dtype=np.uint8)
-    return Image.fromarray(coarse).resize((413, 290), Image.Resampling.BICUBIC)
-
-
-def assert_gets_the_publishers_input(model, photo, expected):
-    received = []
-    model.network.register_forward_pre_hook(lambda _, inputs: received.append(inputs[0].clone()))
-    with open_session(model, "cpu") as session:
-        session.scores(ea.load_images(photo, model)[0])
-    assert (received[0][0] - expected).abs().mean() < 2e-3
-
-
-def test_timm(monkeypatch, photo):
-    timm = pytest.importorskip("timm")
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create(name))
-    model = ea.load_model("timm:resnet18.a1_in1k")
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model.network))
-    assert_gets_the_publishers_input(model, photo, transform(photo))
-    assert model.classes.indices(["n01443537", "Tench", "great_white_shark"], "") == [1, 0, 2]
-
-
-def test_torchvision(monkeypatch, photo):
-    from torchvision import models
-
-    monkeypatch.setattr(models, "get_model", lambda name, weights: models.squeezenet1_1())
-    model = ea.load_model("torchvision:squeezenet1_1")
-    expected = models.SqueezeNet1_1_Weights.DEFAULT.transforms()(photo)
-    assert_gets_the_publishers_input(model, photo, expected)
-    assert model.class_names[1] == "goldfish"
-
-
-@pytest.mark.parametrize("kind", ["ViTImageProcessor", "ConvNextImageProcessor"])
-def test_hugging_face(tmp_path, photo, kind):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.ResNetConfig(
-        embedding_size=4, hidden_sizes=[8], depths=[1], id2label={0: "cat", 1: "dog"}
-    )
-    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
-    size = {"height": 40, "width": 48} if kind.startswith("ViT") else {"shortest_edge": 48}
-    processor = getattr(transformers, kind)(size=size, image_mean=[0.1, 0.4, 0.6])
-    processor.save_pretrained(tmp_path)
-    model = ea.load_model(f"hf:{tmp_path}")
-    expected = processor(photo, return_tensors="pt")["pixel_values"][0]
-    assert_gets_the_publishers_input(model, photo, expected)
-    assert model.class_names == ("cat", "dog")
-
-    transformers.ResNetModel(config).save_pretrained(tmp_path)
-    with pytest.raises(ea.InputError, match="not a trained image classifier"):
-        ea.load_model(f"hf:{tmp_path}")

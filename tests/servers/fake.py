@@ -26,7 +26,7 @@ class FakeServer(ThreadingHTTPServer):
     """`tamper(server, record)` may change a JSON reply, or return (status, body, headers)."""
 
     def __init__(self, *, binary=True, faults=0, most=None, latency=0, tamper=None, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), Handler)
         self.binary, self.faults, self.most, self.latency = binary, faults, most, latency
         self.tamper, self.scheme = tamper, "https" if tls else "http"
         self.model, self.luck, self.lock = Linear(), random.Random(0), threading.Lock()
@@ -47,7 +47,7 @@ class FakeServer(ThreadingHTTPServer):
         self.server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 

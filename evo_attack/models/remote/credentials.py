@@ -3,13 +3,17 @@
 import base64
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from evo_attack.errors import InputError
-from evo_attack.redaction import Secrets
+from evo_attack.redaction import LONGEST_TEXT, Secrets, texts_in_body
 from evo_attack.settings import ServerSettings
 
+_SCHEMES = ("http", "https", "grpc", "grpcs")
+_LONGEST, _LEAST_KEY = 400, 6
 _HEADER = re.compile(r"([\w-]+)\s*:\s*([ -~]+)", re.ASCII)
 _SCHEME = re.compile("^(basic|bearer|token) +", re.IGNORECASE)
 
@@ -25,7 +29,7 @@ class Credentials:
     def __init__(self, url: str, settings: ServerSettings) -> None:
         try:
             parts = urlsplit(url.strip())
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            usable = parts.scheme in _SCHEMES and parts.hostname and parts.port != 0
         except ValueError:
             usable = False
         # An unescaped / or ? in a password would put the rest of it in what is shown.
@@ -35,34 +39,64 @@ class Credentials:
             or ("@" in parts.query and not parts.path)
         ):
             raise InputError(
-                "A model's URL is http(s)://HOST[:PORT]/PATH, with any special characters in a "
-                "password percent-encoded."
+                "A model's URL is http(s)://HOST[:PORT]/PATH or grpc(s)://HOST:PORT/MODEL, with "
+                "any special characters in a password percent-encoded."
             )
         self.origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        self.path, self.query = parts.path.rstrip("/"), parts.query
-        self.headers: dict[str, str] = {}
+        self.path, self.query, self._settings = parts.path, parts.query, settings
+        self._known: list[str] = []
+        self._basic: dict[str, str] = {}
         secrets = [value or name for name, value in parse_qsl(parts.query, keep_blank_values=True)]
         if parts.username:
             secrets += [unquote(parts.username), unquote(parts.password or "")]
             encoded = base64.b64encode(":".join(secrets[-2:]).encode()).decode()
-            self.headers["authorization"] = f"Basic {encoded}"
-        if token := _token(settings):
-            self._add(f"Authorization: Bearer {token}", "The token")
-        if settings.headers_file:
-            for number, line in enumerate(_read(settings.headers_file).splitlines(), 1):
-                if line.strip() and not line.lstrip().startswith("#"):
-                    self._add(line, f"Line {number} of {settings.headers_file}")
-        secrets += [_SCHEME.sub("", value) for value in self.headers.values()]
-        self._secrets = Secrets(secrets)
+            self._basic["authorization"] = f"Basic {encoded}"
+        if settings.proxy and (user := re.search("//(.*)@", settings.proxy)):
+            secrets += [user[1], *user[1].split(":", 1)]
+        secrets += [text for text in texts_in_body(str(settings.body)) if len(text) >= _LEAST_KEY]
+        self._own = secrets
+        self._read_headers()
+
+    def read_again(self) -> dict[str, str]:
+        """The headers, with whatever their files hold now: a token may have been renewed."""
+        with suppress(InputError):  # a file that is being written
+            self._read_headers()
+        return self.headers
+
+    def keep_secret(self, texts: Iterable[str]) -> None:
+        """Beside the lasting ones, the latest few: a signature is new for every request."""
+        texts = [_SCHEME.sub("", text) for text in texts]
+        self._known = [*dict.fromkeys([*texts, *self._known])][:64]
 
     def scrubbed(self, text: str) -> str:
         """Servers echo requests in their messages."""
-        return self._secrets.masked(text)
+        headers = [_SCHEME.sub("", value) for value in self.headers.values()]
+        return Secrets([*self._own, *headers, *self._known]).masked(text)
 
-    def _add(self, line: str, origin: str) -> None:
-        if not (header := _HEADER.fullmatch(line.strip())):
-            raise InputError(f"{origin} cannot be sent as a header: `Name: value`, in plain ASCII.")
-        self.headers[header[1].lower()] = header[2]
+    def shortened(self, text: str) -> str:
+        """Scrubbed, and with both its ends kept: some servers give the reason after an echo."""
+        start = " ".join(self.scrubbed(text).split())
+        if len(start) <= _LONGEST and len(text) <= LONGEST_TEXT:
+            return start
+        end = " ".join(self.scrubbed(text[-LONGEST_TEXT:]).split())
+        return f"{start[: _LONGEST // 2]} ... {end[-_LONGEST // 2 :]}"
+
+    def _read_headers(self) -> None:
+        settings, headers = self._settings, dict(self._basic)
+        if token := _token(settings):
+            headers |= _header(f"Authorization: Bearer {token}", "The token")
+        if settings.headers_file:
+            for number, line in enumerate(_read(settings.headers_file).splitlines(), 1):
+                if line.strip() and not line.lstrip().startswith("#"):
+                    headers |= _header(line, f"Line {number} of {settings.headers_file}")
+        self.keep_secret(headers.values())
+        self.headers = headers
+
+
+def _header(line: str, origin: str) -> dict[str, str]:
+    if not (header := _HEADER.fullmatch(line.strip())):
+        raise InputError(f"{origin} cannot be sent as a header: `Name: value`, in plain ASCII.")
+    return {header[1].lower(): header[2]}
 
 
 def _token(settings: ServerSettings) -> str | None:

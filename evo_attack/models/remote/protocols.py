@@ -1,8 +1,8 @@
-"""How each kind of server describes its input, takes images and gives scores."""
+"""What every kind of server has in common, and those that take rows of JSON."""
 
+import base64
 import io
 import json
-import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from evo_attack.data.classes import Classes
-from evo_attack.errors import InputError, ModelError
+from evo_attack.data.jpeg import Jpeg
+from evo_attack.errors import InputError, listed
 from evo_attack.models.backend import declared_sizes
-from evo_attack.models.remote.connection import Connection, Message, Refusal
-from evo_attack.settings import ServerSettings
+from evo_attack.models.layouts import as_declared
+from evo_attack.models.remote.connection import Connection, Message, NotJson, Refusal
 
-_V2_TYPES = {
-    "UINT8": "u1", "INT32": "<i4", "INT64": "<i8", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8",
+DATATYPES = {
+    "BOOL": "?", "UINT8": "u1", "UINT16": "<u2", "UINT32": "<u4", "UINT64": "<u8", "INT8": "i1",
+    "INT16": "<i2", "INT32": "<i4", "INT64": "<i8", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8",
 }  # fmt: skip
-_TENSORFLOW_TYPES = {"DT_UINT8": "UINT8", "DT_INT32": "INT32", "DT_DOUBLE": "FP64"}
-_HEADER_LENGTH = "inference-header-content-length"
+_TENSORFLOW_TYPES = {"FLOAT": "FP32", "DOUBLE": "FP64", "HALF": "FP32", "STRING": "BYTES"}
 
 
 @dataclass(frozen=True)
@@ -31,32 +31,69 @@ class Reply:
 
 
 class Protocol(ABC):
-    """`path` takes the requests. The other attributes describe the input, as in a `Backend`."""
+    """`path` takes the requests. The other attributes describe the input, as in a `Backend`.
+
+    Attributes:
+        sends_files: Whether each image goes as a PNG or JPEG file. Batches are then uint8 NHWC.
+    """
 
     most_per_call: int | None = None
+    advice = "shape, layout, datatype and input_name"
+    """The options to look at when the first request is refused."""
 
-    def __init__(self, connection: Connection, classes: Classes) -> None:
-        self.connection, self.classes = connection, classes
-        self.path = connection.credentials.path
+    def __init__(self, connection: Connection) -> None:
+        self.connection, settings = connection, connection.settings
+        self.path = connection.credentials.path.rstrip("/")
         self.sizes: list[int | None] | None = None
-        self.datatype = connection.settings.datatype or "FP32"
+        self.datatype = settings.datatype or "FP32"
+        self.jpeg = Jpeg(settings.jpeg_quality or 100) if settings.send == "jpeg" else None
+
+    @property
+    def sends_files(self) -> bool:
+        return self.datatype == "BYTES" or self.connection.settings.send in ("png", "jpeg")
 
     @property
     def dtype(self) -> np.dtype:
-        if self.datatype not in _V2_TYPES:
+        if self.sends_files:
+            return np.dtype(np.uint8)
+        if self.datatype not in DATATYPES:
             shown = self.connection.credentials.scrubbed(f"{self.datatype!r:.30}")
-            raise InputError(f"The model takes {shown}, not one of {', '.join(_V2_TYPES)}.")
-        return np.dtype(_V2_TYPES[self.datatype])
+            raise InputError(f"The model takes {shown}, not one of BYTES, {', '.join(DATATYPES)}.")
+        return np.dtype(DATATYPES[self.datatype])
 
     @abstractmethod
     def encode(self, batch: np.ndarray) -> Message: ...
 
-    @abstractmethod
-    def decode(self, reply: Message) -> Reply: ...
+    def decode(self, reply: Message) -> Reply:
+        return Reply(reply.json())
 
-    def simplify(self) -> bool:
-        """Fall back on a plainer form of request, if there is one."""
-        return False
+    def answer_within(self, outputs: Any) -> Any:
+        """The part of a reply that is about the images, if the protocol says which."""
+        return outputs
+
+    def try_another_form(self, refusal: Refusal) -> str | None:
+        """Change the form of request, if another is left, and name the cause of the overhead."""
+        return None
+
+    def describe(self, message: Message) -> str:
+        """A request, as far as it is text."""
+        text = message.body[:400].decode(errors="replace").partition("\ufffd")[0]
+        start = " ".join(text.partition("\0")[0].split())[:240]
+        kind = message.headers.get("content-type", "").partition(";")[0]
+        return f"POST {self.path}, {len(message.body):,} bytes of {kind}" + f": {start}..." * bool(
+            start
+        )
+
+    def file(self, image: np.ndarray) -> bytes:
+        picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+        if self.jpeg:
+            return self.jpeg.file(picture)
+        file = io.BytesIO()
+        picture.save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def file_as_text(self, image: np.ndarray) -> str:
+        return base64.b64encode(self.file(image)).decode()
 
     def _metadata(self, path: str) -> Any:
         """Empty where the server offers none."""
@@ -65,181 +102,74 @@ class Protocol(ABC):
         except Refusal as refusal:
             if refusal.passing or refusal.status in (None, 401):
                 raise
-        except ModelError:
+        except NotJson:
             pass
         return {}
 
-    def _array(self, values: Any) -> np.ndarray:
-        """Numbers, or class names as their numbers."""
-        array = np.array(values)
-        if array.dtype.kind == "U":
-            return np.array([self._class(name) for name in array.ravel().tolist()])
-        if array.dtype.kind not in "biuf":
-            raise ModelError("The server's scores hold null, which is how it sends NaN.")
-        # JSON does not tell 1.0 from 1, nor single precision from double.
-        is_label = array.dtype.kind != "f" and (array.ndim < 2 or array.shape[-1] == 1)
-        return array if is_label else array.astype(np.float32)
 
-    def _class(self, name: str) -> int:
-        if (index := self.classes.find(name)) is None:
-            raise ModelError(
-                f"The server named the class {name[:80]!r}, which is not in class_names."
-            )
-        return index
-
-
-def _json_message(record: Any) -> Message:
+def json_message(record: Any) -> Message:
     return Message(
         json.dumps(record, separators=(",", ":")).encode(), {"content-type": "application/json"}
     )
 
 
-class OpenInference(Protocol):
-    """KServe v2: Triton, KServe, MLServer and OpenVINO."""
-
-    def __init__(self, connection: Connection, classes: Classes) -> None:
-        super().__init__(connection, classes)
-        settings, model_path = connection.settings, self.path.removesuffix("/infer")
-        self.path, self.input = f"{model_path}/infer", settings.input_name or "input"
-        inputs = self._metadata(model_path).get("inputs") or []
-        if len(inputs) > 1:
-            raise InputError(f"The model has {len(inputs)} inputs, and only an image can be sent.")
-        if inputs:
-            self.input = settings.input_name or inputs[0]["name"]
-            self.datatype = settings.datatype or inputs[0]["datatype"]
-            self.sizes = declared_sizes(inputs[0]["shape"])
-        server = self._metadata(model_path.rpartition("/models/")[0] or "/v2")
-        # KServe takes binary tensors without saying so; the first request finds out.
-        self.binary = settings.protocol != "v2-json" and server.get("name") != "mlserver"
-        if "model_configuration" in (server.get("extensions") or ()):
-            self.most_per_call = (
-                self._metadata(f"{model_path}/config").get("max_batch_size") or None
-            )
-
-    def encode(self, batch: np.ndarray) -> Message:
-        tensor = {"name": self.input, "shape": batch.shape, "datatype": self.datatype}
-        if not self.binary:
-            return _json_message({"inputs": [tensor | {"data": batch.ravel().tolist()}]})
-        tensor["parameters"] = {"binary_data_size": batch.nbytes}  # type: ignore[assignment]
-        head = _json_message({"inputs": [tensor], "parameters": {"binary_data_output": True}}).body
-        headers = {"content-type": "application/octet-stream", _HEADER_LENGTH: str(len(head))}
-        return Message(head + batch.tobytes(), headers)
-
-    def decode(self, reply: Message) -> Reply:
-        offset = int(reply.headers.get(_HEADER_LENGTH, len(reply.body)))
-        record, outputs = reply.json(offset), {}
-        for output in record["outputs"]:
-            size = (output.get("parameters") or {}).get("binary_data_size") or 0
-            data, offset = reply.body[offset : offset + size], offset + size
-            if output["datatype"] in _V2_TYPES:
-                dtype = _V2_TYPES[output["datatype"]]
-                values = (
-                    np.frombuffer(data, dtype)
-                    if size
-                    else self._array(output["data"]).astype(dtype)
-                )
-                outputs[output["name"]] = values.reshape(output["shape"])
-            elif len(record["outputs"]) == 1:
-                outputs[output["name"]] = self._array(output["data"])
-        only = next(iter(outputs.values())) if len(outputs) == 1 else outputs
-        return Reply(only, record.get("model_version"))
-
-    def simplify(self) -> bool:
-        was_binary, self.binary = self.binary, False
-        return was_binary
+def image_input(inputs: dict[str, bool], given: str | None) -> str:
+    """Among a model's inputs, each with whether it could be an image. The others are not sent."""
+    likely = [name for name in inputs if inputs[name]] if len(inputs) > 1 else list(inputs)
+    if given in inputs or (given and len(inputs) == 1):
+        return given if given in inputs else likely[0]
+    if given or len(likely) != 1:
+        raise InputError(
+            f"The model's inputs are {listed(list(inputs))}. Say which takes the image "
+            "(input_name= or --input-name). The others must be optional."
+        )
+    return likely[0]
 
 
 class Predictions(Protocol):
-    """Rows under `key` go in, and `predictions` come out."""
-
-    key = "inputs"
+    """Rows under a key go in, and `predictions` come out: MLflow, SageMaker and their like."""
 
     def encode(self, batch: np.ndarray) -> Message:
-        return _json_message({self.key: batch.tolist()})
+        rows = list(map(self.file_as_text, batch)) if self.sends_files else batch.tolist()
+        return json_message({self.connection.settings.input_name or "inputs": rows})
 
-    def decode(self, reply: Message) -> Reply:
-        record = reply.json()
-        rows = record["predictions"] if isinstance(record, dict) else record
-        if isinstance(rows, list) and rows and isinstance(rows[0], dict):
-            rows = {name: [row[name] for row in rows] for name in rows[0]}
-        if not isinstance(rows, dict):
-            return Reply(self._array(rows))
-        # Beside the scores, a model may give class names that mean nothing here.
-        numeric = {name: v for name, v in rows.items() if np.array(v).dtype.kind != "U"} or rows
-        return Reply({name: self._array(values) for name, values in numeric.items()})
+    def answer_within(self, outputs: Any) -> Any:
+        return outputs.get("predictions", outputs) if isinstance(outputs, dict) else outputs
 
 
 class TensorFlowServing(Predictions):
-    """Also KServe v1, which has no metadata."""
+    """Also KServe v1 and Vertex AI, which have no metadata."""
 
-    key = "instances"
-
-    def __init__(self, connection: Connection, classes: Classes) -> None:
-        super().__init__(connection, classes)
-        model_path = self.path.removesuffix(":predict")
-        self.path = f"{model_path}:predict"
-        with suppress(KeyError, ValueError):
-            signatures = self._metadata(f"{model_path}/metadata")["metadata"]["signature_def"]
-            (declared,) = signatures["signature_def"]["serving_default"]["inputs"].values()
-            self.datatype = connection.settings.datatype or _TENSORFLOW_TYPES.get(
-                declared["dtype"], "FP32"
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        settings, model_path = connection.settings, self.path.removesuffix(":predict")
+        self.path, self._input, signatures = f"{model_path}:predict", None, {}
+        with suppress(KeyError, TypeError):
+            metadata = self._metadata(f"{model_path}/metadata")["metadata"]
+            signatures = metadata["signature_def"]["signature_def"]
+        signatures.pop("__saved_model_init_op", None)
+        if not signatures:
+            return
+        if (signature := settings.signature_name or "serving_default") not in signatures:
+            raise InputError(
+                f"The model's signatures are {listed(list(signatures))}. Name one "
+                "(signature_name= or --signature-name)."
             )
-            self.sizes = declared_sizes([axis["size"] for axis in declared["tensor_shape"]["dim"]])
-
-
-class TopClasses(Protocol):
-    """One PNG in, and the top classes out: Hugging Face endpoints and TorchServe."""
-
-    def __init__(self, connection: Connection, classes: Classes) -> None:
-        super().__init__(connection, classes)
-        if not classes.names:
-            raise InputError("This server answers with class names: give them all as class_names.")
-        self.datatype, self.most_per_call = "UINT8", 1
+        inputs = signatures[signature]["inputs"]
+        axes = {name: own["tensor_shape"].get("dim", []) for name, own in inputs.items()}
+        name = image_input({name: len(axes[name]) > 2 for name in inputs}, settings.input_name)
+        kind = inputs[name]["dtype"].removeprefix("DT_")
+        self.datatype = settings.datatype or _TENSORFLOW_TYPES.get(kind, kind)
+        self.sizes = declared_sizes([axis["size"] for axis in axes[name]])
+        self._input = name if len(inputs) > 1 else None
 
     def encode(self, batch: np.ndarray) -> Message:
-        file = io.BytesIO()
-        Image.fromarray(batch[0, :, :, 0] if batch.shape[3] == 1 else batch[0]).save(
-            file, "PNG", compress_level=1
-        )
-        return Message(file.getvalue(), {"content-type": "image/png"})
-
-    def decode(self, reply: Message) -> Reply:
-        record = reply.json()
-        if isinstance(record, dict) and "label" in record:
-            record = [record]
-        if isinstance(record, list):
-            record = {entry["label"]: _score_of(entry, len(record)) for entry in record}
-        scores = np.zeros((1, len(self.classes.names)), np.float32)
-        for name, score in zip(record, self._array(list(record.values())), strict=True):
-            scores[0, self._class(str(name))] += score
-        if not record or scores.min() < 0 or scores.max() > 1.001:
-            raise ModelError("The server's reply holds no classes with probabilities.")
-        return Reply(scores)
-
-
-def _score_of(entry: dict[str, Any], entries: int) -> Any:
-    """A lone label is the model's whole answer. Beside others, a label needs its number."""
-    given = [entry[key] for key in ("score", "confidence", "probability") if key in entry]
-    if not given and entries > 1:
-        raise ModelError(
-            "The server's reply lists labels with no score, confidence or probability."
-        )
-    return given[0] if given else 1.0
-
-
-_BY_NAME: dict[str, tuple[type[Protocol], str]] = {
-    "v2": (OpenInference, r"/v2/models/"),
-    "v2-json": (OpenInference, r"/v2/models/"),
-    "v1": (TensorFlowServing, r"/v1/models/"),
-    "mlflow": (Predictions, r"/invocations$"),
-    "image": (TopClasses, r"/predictions/|\.huggingface\.(co|cloud)(/|$)"),
-}
-
-
-def choose_protocol(address: str, settings: ServerSettings) -> type[Protocol]:
-    if settings.protocol:
-        return _BY_NAME[settings.protocol][0]
-    for protocol, pattern in _BY_NAME.values():
-        if re.search(pattern, address):
-            return protocol
-    raise InputError(f"{address} does not show its protocol. Give one of {', '.join(_BY_NAME)}.")
+        rows: list[Any]
+        if self.sends_files:
+            rows = [{"b64": self.file_as_text(image)} for image in batch]
+            rows = [[row] for row in rows] if len(self.sizes or ()) == 2 else rows
+        else:
+            rows = as_declared(batch, self.sizes).tolist()
+        request = {"instances": [{self._input: row} for row in rows] if self._input else rows}
+        signature = self.connection.settings.signature_name
+        return json_message(({"signature_name": signature} if signature else {}) | request)
