@@ -42,13 +42,13 @@ def main(
     so that the same changes can reach the network.
 
     Args:
-        scales: The sent image's side, as a multiple of the network's.
+        scales: The sent image's side, as a multiple of the network's. The server's own is added.
         only: Some of linf, l2, patch, pixel and labels.
     """
     loaded = ea.load_model(model)
     own, _ = ea.load_images(images, loaded, first=first)
     side = own.shape[2]
-    before_crop = round(side / CROP)
+    before_crop = int(side / CROP)
 
     def as_seen(sent: Tensor) -> Tensor:
         return center_crop(resized(sent, before_crop), [side, side])
@@ -65,18 +65,19 @@ def main(
             "labels": (ea.L2(2 * l2 * zoom), "label"),
         }
 
+    sides = [*(round(scale * side) for scale in scales), before_crop]
     rows = {name: [name] for name in only or methods(1)}
     with open_session(loaded, None) as session:
         network = session.scores
         cases = [(lambda batch: network(batch), as_seen(own), 1.0)]
-        cases += [(served, resized(own, round(k * side)), k * side / before_crop) for k in scales]
+        cases += [(served, resized(own, sent), sent / before_crop) for sent in sides]
         for function, sent, zoom in cases:
             for name, row in rows.items():
                 method, access = methods(zoom)[name]
                 result = ea.attack(function, sent, "predicted", method, budget, seed, access=access)
                 shares = result.success_within([budget // 3, budget])
                 row.append(" / ".join(f"{100 * share:.0f}" for share in shares))
-    print_table(["Search", "No resizing", *(f"Sent at {k:g} times" for k in scales)], rows.values())
+    print_table(["Search", "No resizing", *(f"Sent at {sent}" for sent in sides)], rows.values())
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
 """`check` names the mistake, and the command that it prints puts it right."""
 
+import io
 import json
 import shlex
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import evo_attack as ea
 from evo_attack.data.pictures import save_png
 from evo_attack.testing.toys import random_images
-from tests.servers.home_made import HomeMadeServer, top_class
+from tests.servers.home_made import HomeMadeServer, fields_of, top_class
 
 CIFAR, MNIST = (ea.load_model(f"demo:{name}") for name in ("cifar10", "mnist"))
 MEAN, STD = (torch.tensor(v).view(3, 1, 1) for v in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
@@ -91,3 +94,21 @@ def test_a_server_shows_one_request_and_its_reply(command, tmp_path):
         code, printed, _ = command("check", server.url() + "?key=secret-word", "one.png")
     assert code == 0 and "Request: POST /predict" in printed and 'name="file"' in printed
     assert 'Reply: {"class": "' in printed and "secret" not in printed
+
+
+@pytest.mark.parametrize(
+    ("side", "method", "sent"),
+    [(36, "BILINEAR", 32), (36, "BICUBIC", 100), (32, "LANCZOS", 64), (32, "BILINEAR", 32)],
+)
+def test_the_size_to_which_a_server_resizes(side, method, sent):
+    def read(request):
+        picture = Image.open(io.BytesIO(fields_of(request)["file"]))
+        picture, edge = picture.resize((side, side), Image.Resampling[method]), side // 2 - 16
+        return np.array(picture)[edge : edge + 32, edge : edge + 32].transpose(2, 0, 1) / 255
+
+    with HomeMadeServer(read, model=CIFAR.network) as server:
+        model = ea.load_model(server.url(), shape=(3, sent, sent), rate=10_000)
+        found = ea.check(model, "demo:cifar10", "predicted")
+    assert found.better == ({} if side == sent else {"shape": f"3x{side}x{side}"})
+    assert f"--shape=3x{side}x{side}" in found.command or side == sent
+    assert found.queries == len(server.requests) <= 320

@@ -69,6 +69,11 @@ class Description:
         return getattr(self.network, "remote", None) is True
 
     @property
+    def takes_files(self) -> bool:
+        """Whether it is a server that is sent each image as a PNG or JPEG."""
+        return self.remote and getattr(self.network, "takes_files", False)
+
+    @property
     def jpeg(self) -> Jpeg | None:
         """How each image is compressed on its way to a server, if it is."""
         return getattr(self.network, "jpeg", None) if self.remote else None

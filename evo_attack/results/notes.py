@@ -10,7 +10,7 @@ from evo_attack.evolve.evaluator import REPEATS, REPEATS_TO_BE_RIGHT, REPEATS_TO
 from evo_attack.models.description import Description
 from evo_attack.models.session import GPU_REFUSED, TENSOR_REFUSED
 from evo_attack.oracle.statistics import QueryStats
-from evo_attack.results.attack import Detail, Rows
+from evo_attack.results.attack import Detail, Rows, Status
 from evo_attack.results.base import Note
 
 _FEWEST_TO_JUDGE = 8
@@ -177,6 +177,15 @@ def closing_notes(rows: Rows, stats: QueryStats, kind_guessed: bool) -> list[Not
             )
         )
     return notes
+
+
+def about_resizing(model: Description, rows: Rows) -> Iterator[Note]:
+    if model.takes_files and not model.shape and rows.has_status(Status.BUDGET_SPENT).any():
+        yield Note(
+            "The images were sent at their own size. If the server resizes them, it is easier to "
+            "fool than this run shows. `check` finds the size to give as --shape.",
+            "may_resize",
+        )
 
 
 def about_model(model: Description, overhead: Mapping[str, int]) -> Iterator[Note]:

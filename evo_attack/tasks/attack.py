@@ -241,6 +241,7 @@ class AttackRun:
                     rows, store.stats, self.model.outputs == "auto" and criterion.reads_kind
                 ),
                 *notes.about_model(self.model, store.stats.overhead),
+                *notes.about_resizing(self.model, rows),
                 *filter(None, [fault]),
                 *map(notes.same_weights, twins_among(self.surrogates, self.model)),
                 *notes.classes_left_out(

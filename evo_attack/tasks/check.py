@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from evo_attack.data.classes import NONE, Classes
-from evo_attack.data.image_format import Shape, shape_of
+from evo_attack.data.image_format import Shape, shape_of, shape_text
 from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, ModelError
 from evo_attack.models.loading import load_model
@@ -28,6 +28,7 @@ from evo_attack.results.notes import about_model, one_class
 from evo_attack.settings import EngineSettings
 from evo_attack.tasks import usual_mistakes
 from evo_attack.tasks.class_learning import ClassLearner
+from evo_attack.tasks.server_size import own_side
 from evo_attack.tasks.usual_mistakes import Options
 
 MOST_IMAGES, MOST_TO_CONFIRM = 32, 128
@@ -123,6 +124,9 @@ class _Check:
         if correct is not None and correct < SOUND * len(images):
             finding, better = self._diagnosis(first, oracle.classes)
             findings += filter(None, [finding])
+        if model.takes_files and repeats and not first.are_labels:
+            finding, better = self._resizing(better)
+            findings += filter(None, [finding])
         if self.source and (fault := one_class(first.predicted, labels, model.classes)):
             findings.append(fault)
         classes = model.classes.count or oracle.classes
@@ -171,6 +175,21 @@ class _Check:
                 "preprocessing and class order."
             )
         return Note(f"{opening} {cause}", "low_accuracy"), {}
+
+    def _resizing(self, better: Options) -> tuple[Note | None, Options]:
+        shape = shape_of(self.images)
+        with open_session(self.model, self.engine.device) as session:
+            side = own_side(oracle := Oracle(session, shape, self.engine), self.images)
+        self.queries += oracle.sent
+        if side is None or shape[1:] == (side, side):
+            return None, better
+        own = shape_text((shape[0], side, side))
+        text = (
+            f"The server resizes images to {side} pixels a side, which blurs a change that is made "
+            f"at {shape_text(shape[1:])}. An attacker would send that size: give --shape {own}, or "
+            "the model will seem more robust than it is."
+        )
+        return Note(text, "server_resizes"), better | {"shape": own}
 
     def _inputs(self, given: _Tried) -> list[_Tried]:
         """The best first, less any with a needless change. Channel orders come last."""

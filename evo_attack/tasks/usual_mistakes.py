@@ -26,7 +26,7 @@ def other_inputs(model: Model, shape: Shape) -> Iterator[Options]:
         scalings += [_MNIST, {"input_range": (1, 0)}]  # digits come dark on light, and the reverse
     else:
         scalings += [_IMAGENET, _CAFFE, *[_CIFAR] * (max(sides) <= 64)]
-    for scaling in () if getattr(model.network, "takes_files", False) else scalings:
+    for scaling in () if model.takes_files else scalings:
         changes = {k: v for k, v in (_PLAIN | scaling).items() if getattr(model, k) != v}
         if changes:
             yield changes

@@ -42,7 +42,10 @@ FORMS = {
     "a pair with a number": (lambda p: (best(p), max(p)), ONE),
     "predictions": (lambda p: {"success": True, "predictions": objects(p)}, THREE),
     "labels and confidences": (lambda p: objects(p, "label", "confidence"), THREE),
-    "Azure's tags": (lambda p: {"id": "7", "predictions": objects(p, "tagName", "probability")}, THREE),
+    "Azure's tags": (
+        lambda p: {"id": "7", "predictions": objects(p, "tagName", "probability")},
+        THREE,
+    ),
     "pairs": (lambda p: top(p, 3), THREE),
     "Keras's triples": (lambda p: [("n01", *pair) for pair in top(p, 3)], THREE),
     "a mapping": (lambda p: dict(top(p)), ALL),
@@ -53,19 +56,28 @@ FORMS = {
     "all classes beside": (lambda p: {"classes": NAMES[::-1], "probabilities": p[::-1]}, ALL),
     "a label beside a vector": (lambda p: top_class(p) | {"probabilities": p}, ALL),
     "a label beside a mapping": (lambda p: top_class(p) | {"all": dict(top(p))}, ALL),
-    "a box beside": (lambda p: top_class(p) | {"box": [1, 2, 3, 4], "timing": {"a": 0.1, "b": 2.0}}, ONE),
+    "a box beside": (
+        lambda p: top_class(p) | {"box": [1, 2, 3, 4], "timing": {"a": 0.1, "b": 2.0}},
+        ONE,
+    ),
     "Gradio": (
-        lambda p: {"data": [{"label": top(p)[0][0], "confidences": objects(p, score="confidence")}], "duration": 0.1},
+        lambda p: {
+            "data": [{"label": top(p)[0][0], "confidences": objects(p, score="confidence")}],
+            "duration": 0.1,
+        },
         THREE,
     ),
     "nested": (lambda p: {"status": 200, "a": {"b": [{"c": p}]}}, ALL),
     "percentages": (lambda p: [100 * value for value in p], ALL),
     "a mapping of percentages": (lambda p: {name: 100 * value for name, value in top(p)}, ALL),
-    "a confidence in percent": (lambda p: objects(p, score="confidence", count=1, scale=100)[0], ONE),
+    "a confidence in percent": (
+        lambda p: objects(p, score="confidence", count=1, scale=100)[0],
+        ONE,
+    ),
     "percent signs": (lambda p: {name: f"{100 * value:.5f}%" for name, value in top(p, 3)}, THREE),
     "numbers as text": (lambda p: {"label": top(p)[0][0], "score": f"{max(p):.7f}"}, ONE),
     "JSON within JSON": (lambda p: json.dumps(objects(p)), THREE),
-}  # fmt: skip
+}
 
 
 def expected(shown):
@@ -112,18 +124,27 @@ BATCHES = {
     "names": (named, LABEL),
     "names as bytes": (lambda p: named(p).astype(bytes), LABEL),
     "label and confidence": (lambda p: {"label": p.argmax(1), "confidence": p.amax(1)}, ONE),
-    "name and confidence": (lambda p: {"label": named(p), "confidence": p.amax(1, True).numpy()}, ONE),
+    "name and confidence": (
+        lambda p: {"label": named(p), "confidence": p.amax(1, True).numpy()},
+        ONE,
+    ),
     "torch.max": (lambda p: p.max(1), ONE),
     "torch.topk": (lambda p: p.topk(3), THREE),
     "a tuple of labels and scores": (lambda p: (named(p), p.amax(1)), ONE),
     "a top k in columns": (lambda p: {"classes": p.topk(3)[1], "scores": p.topk(3)[0]}, THREE),
     "a label beside a table": (lambda p: {"label": named(p), "probabilities": p.numpy()}, ALL),
-    "a number beside mappings": (lambda p: {"label": p.argmax(1).numpy(), "probabilities": [dict(enumerate(r)) for r in p.tolist()]}, ALL),
+    "a number beside mappings": (
+        lambda p: {
+            "label": p.argmax(1).numpy(),
+            "probabilities": [dict(enumerate(r)) for r in p.tolist()],
+        },
+        ALL,
+    ),
     "a frame": (lambda p: pd.DataFrame(p.flip(1).numpy(), columns=NAMES[::-1]), ALL),
     "a column per class": (lambda p: dict(zip(NAMES[::-1], p.flip(1).T, strict=True)), ALL),
     "classes once": (lambda p: {"classes": NAMES[::-1], "scores": p.flip(1).tolist()}, ALL),
     "percentages": (lambda p: 100 * p, ALL),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("form", BATCHES)
@@ -140,15 +161,45 @@ def test_an_answer_for_the_whole_batch(form):
 @pytest.mark.parametrize(
     ("write", "message", "options", "shown"),
     [
-        (lambda p: objects(p, score="certainty"), "no score", {"reply_labels": "[*].label", "reply_scores": "[*].certainty"}, THREE),
-        (lambda p: objects(p, score="how_sure")[0], "`how_sure` may or may not", {"reply_labels": "label"}, LABEL),
-        (lambda p: {"one": p, "other": p[::-1]}, "could be in `one` and `other`", {"reply_scores": "one"}, ALL),
-        (lambda p: top_class(p) | {"probs": np.roll(p, 1).tolist()}, "do not agree", {"reply_labels": "class", "reply_scores": "confidence"}, ONE),
-        (lambda p: {"verdict": top(p)[0][0]}, '"verdict": ".*--reply-labels', {"reply_labels": "verdict"}, LABEL),
-        (lambda p: objects(p, count=1, scale=100), "percentages or to logits", {"outputs": "percentages"}, ONE),
+        (
+            lambda p: objects(p, score="certainty"),
+            "no score",
+            {"reply_labels": "[*].label", "reply_scores": "[*].certainty"},
+            THREE,
+        ),
+        (
+            lambda p: objects(p, score="how_sure")[0],
+            "`how_sure` may or may not",
+            {"reply_labels": "label"},
+            LABEL,
+        ),
+        (
+            lambda p: {"one": p, "other": p[::-1]},
+            "could be in `one` and `other`",
+            {"reply_scores": "one"},
+            ALL,
+        ),
+        (
+            lambda p: top_class(p) | {"probs": np.roll(p, 1).tolist()},
+            "do not agree",
+            {"reply_labels": "class", "reply_scores": "confidence"},
+            ONE,
+        ),
+        (
+            lambda p: {"verdict": top(p)[0][0]},
+            '"verdict": ".*--reply-labels',
+            {"reply_labels": "verdict"},
+            LABEL,
+        ),
+        (
+            lambda p: objects(p, count=1, scale=100),
+            "percentages or to logits",
+            {"outputs": "percentages"},
+            ONE,
+        ),
         (lambda p: np.argsort(p)[::-1][:3].tolist(), "whole numbers", {"outputs": "labels"}, LABEL),
     ],
-)  # fmt: skip
+)
 def test_what_is_unclear_is_refused_with_the_option_that_settles_it(write, message, options, shown):
     with HomeMadeServer(write=write) as server:
         with pytest.raises(ea.InputError, match=message):

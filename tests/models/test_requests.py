@@ -86,15 +86,21 @@ def one_array(request):
         (only_with_a_slash, {"path": "/predict/"}),
         (with_a_form_field, {"protocol": "upload", "input_name": "scan", "body": {"mode": "fast"}}),
         (lambda r: pixels(r.json["b64"]), {"protocol": "json", "input_name": "b64"}),
-        (lambda r: r.json["input_data"], {"send": "array", "input_name": "input_data", "path": "/score"}),
+        (
+            lambda r: r.json["input_data"],
+            {"send": "array", "input_name": "input_data", "path": "/score"},
+        ),
         (one_array, {"send": "array", "input_name": "x"}),
-        (lambda r: np.transpose(r.json, (0, 3, 1, 2)) / 255, {"body": '"$images"', "send": "array", "layout": "nhwc", "input_range": (0, 255)}),
+        (
+            lambda r: np.transpose(r.json, (0, 3, 1, 2)) / 255,
+            {"body": '"$images"', "send": "array", "layout": "nhwc", "input_range": (0, 255)},
+        ),
         (lambda r: pixels(r.json["a"][0]["b"]), {"body": '{"a": [{"b": "$image"}], "k": 5}'}),
         (lambda r: pixels(r.json["data"][0].partition(",")[2]), {"body": {"data": ["$data_url"]}}),
         (lambda r: list(map(pixels, r.json["all"])), {"body": {"all": "$images"}}),
         (lambda r: r.json["input_data"], {"path": "/invocations", "input_name": "input_data"}),
     ],
-)  # fmt: skip
+)
 def test_options_describe_any_other_request(read, options):
     with HomeMadeServer(read) as server:
         assert_reached(server, **options)
