@@ -47,7 +47,7 @@ class Population:
         generator: Generator,
         max_hidden: int = 40,
         connections_per_node: int = 4,
-    ) -> "Population":
+    ) -> Population:
         """Random genomes with no hidden node, and every input connected to every output.
 
         They live on the generator's device, with room for so many nodes and connections.
@@ -77,7 +77,7 @@ class Population:
     @classmethod
     def soft(
         cls, count: int, channels: int, generator: Generator, max_hidden: int = 40
-    ) -> "Population":
+    ) -> Population:
         """Nearly flat pictures of middling lightness, with room for the nodes of `nudge`.
 
         Their outputs are sigmoids far from saturation, so that every small change shows.
@@ -93,16 +93,16 @@ class Population:
     def __len__(self) -> int:
         return len(self.weight)
 
-    def __getitem__(self, index: Any) -> "Population":
+    def __getitem__(self, index: Any) -> Population:
         """Some genomes, chosen as the rows of a tensor are. One index gives a population of one."""
         index = [index] if isinstance(index, int) else index
         return replace(self, **{name: getattr(self, name)[index] for name in _ARRAYS})
 
-    def __setitem__(self, index: Any, genomes: "Population") -> None:
+    def __setitem__(self, index: Any, genomes: Population) -> None:
         for name in _ARRAYS:
             getattr(self, name)[index] = getattr(genomes, name)
 
-    def to(self, device: torch.device | str) -> "Population":
+    def to(self, device: torch.device | str) -> Population:
         """A copy on that device."""
         arrays = {name: getattr(self, name).to(device, copy=True) for name in _ARRAYS}
         return replace(self, **arrays)

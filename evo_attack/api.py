@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -52,8 +52,6 @@ from evo_attack.tasks.replay import run_replay
 from evo_attack.tasks.starts import open_starts
 from evo_attack.tasks.train import TrainingRun
 from evo_attack.whitebox.training_settings import Training
-
-Shown = TypeVar("Shown", Result, Fooled, Trained, Comparison)
 
 
 def load_images(
@@ -694,7 +692,7 @@ def _require_truth_for_each(criterion: Criterion, source: ImageSource) -> None:
         raise InputError(f"There are {source.total} images, but {len(truth)} rows of labels.")
 
 
-def _presented(result: Shown) -> Shown:
+def _presented[Shown: (Result, Fooled, Trained, Comparison)](result: Shown) -> Shown:
     if result.folder:
         write_report(result.folder)
     return result

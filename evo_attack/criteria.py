@@ -60,22 +60,22 @@ class Criterion(Described, ABC):
         return f"{self.name}({', '.join(settings)})" if settings else self.name
 
     @abstractmethod
-    def margin(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def margin(self, outputs: Tensor, goal: Goal) -> Tensor:
         """Positive exactly where the model is fooled. A tie is no success."""
 
-    def fitness(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def fitness(self, outputs: Tensor, goal: Goal) -> Tensor:
         """What query-only searches climb: the margin, unless something leads there better."""
         return self.margin(outputs, goal)
 
-    def loss(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def loss(self, outputs: Tensor, goal: Goal) -> Tensor:
         """What gradient methods climb: the fitness, unless something is smoother."""
         return self.fitness(outputs, goal)
 
-    def is_right(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def is_right(self, outputs: Tensor, goal: Goal) -> Tensor:
         """Bool, for the originals' outputs. Only the images that it is right on are attacked."""
         return goal.margin(outputs) <= 0
 
-    def for_run(self, classes: Classes, access: Access) -> "Criterion":
+    def for_run(self, classes: Classes, access: Access) -> Criterion:
         """The criterion with class names resolved. It raises if `access` hides what it needs."""
         if access != "scores" and not self.reads_classes:
             raise Unsupported(f"The criterion ({self}) needs whole outputs, not access={access!r}.")
@@ -94,14 +94,14 @@ class TopClass(Criterion):
     def classes_needed(self) -> int:
         return TOP
 
-    def is_right(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def is_right(self, outputs: Tensor, goal: Goal) -> Tensor:
         return outputs.argmax(1) == goal.labels
 
     @abstractmethod
-    def odds(self, scores: Tensor, goal: "Goal") -> Tensor:
+    def odds(self, scores: Tensor, goal: Goal) -> Tensor:
         """Ranks as the probability of being fooled does, without saturating."""
 
-    def loss(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def loss(self, outputs: Tensor, goal: Goal) -> Tensor:
         """Its gradient has the direction of the cross-entropy's."""
         if goal.confidence is None:
             return self.odds(goal.sharpened(outputs), goal)
@@ -112,14 +112,14 @@ class TopClass(Criterion):
 class WrongClass(TopClass):
     """Any class but the true one is on top. This is the default."""
 
-    def margin(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def margin(self, outputs: Tensor, goal: Goal) -> Tensor:
         own, others = _split(outputs, goal.labels)
         return others.amax(1) - own
 
-    def odds(self, scores: Tensor, goal: "Goal") -> Tensor:
+    def odds(self, scores: Tensor, goal: Goal) -> Tensor:
         return -log_odds(scores, goal.labels)
 
-    def fitness(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def fitness(self, outputs: Tensor, goal: Goal) -> Tensor:
         if goal.confidence is None:
             return self.margin(outputs, goal)
         return log_odds(outputs, _split(outputs, goal.labels)[1].argmax(1))
@@ -135,14 +135,14 @@ class TargetClass(TopClass):
 
     target: Any
 
-    def margin(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def margin(self, outputs: Tensor, goal: Goal) -> Tensor:
         own, others = _split(outputs, goal.targets)
         return own - others.amax(1)
 
-    def odds(self, scores: Tensor, goal: "Goal") -> Tensor:
+    def odds(self, scores: Tensor, goal: Goal) -> Tensor:
         return log_odds(scores, goal.targets)
 
-    def fitness(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def fitness(self, outputs: Tensor, goal: Goal) -> Tensor:
         return self.odds(goal.sharpened(outputs) if goal.confidence is None else outputs, goal)
 
 
@@ -175,14 +175,14 @@ class OutOfTopK(Criterion):
     def option(self) -> str:
         return f"top{self.k}"
 
-    def margin(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def margin(self, outputs: Tensor, goal: Goal) -> Tensor:
         return self._leads(outputs, goal)[:, -1]
 
-    def fitness(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def fitness(self, outputs: Tensor, goal: Goal) -> Tensor:
         """Each of the k rivals must overtake the true class, so each counts until it has."""
         return F.logsigmoid(goal.sharpened(self._leads(outputs, goal))).sum(1)
 
-    def is_right(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def is_right(self, outputs: Tensor, goal: Goal) -> Tensor:
         return self.margin(outputs, goal) < 0
 
     def for_run(self, classes: Classes, access: Access) -> Criterion:
@@ -203,7 +203,7 @@ class OutOfTopK(Criterion):
                 f"the top {self.k}."
             )
 
-    def _leads(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def _leads(self, outputs: Tensor, goal: Goal) -> Tensor:
         own, others = _split(outputs, goal.labels)
         return others.topk(self.k).values - own[:, None]
 
@@ -264,7 +264,7 @@ class LabelCrosses(Criterion):
             f"label:{'' if self.label is None else self.label}:{self.threshold}" if plain else None
         )
 
-    def margin(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def margin(self, outputs: Tensor, goal: Goal) -> Tensor:
         leads = self._leads(outputs, goal)
         if self.truth is None:
             was_on = self._leads(goal.clean, goal) > 0
@@ -291,7 +291,7 @@ class LabelCrosses(Criterion):
         if int(self.label or 0) >= labels:
             raise InputError(f"label is {self.label}, but the model's are 0 to {labels - 1}.")
 
-    def _leads(self, outputs: Tensor, goal: "Goal") -> Tensor:
+    def _leads(self, outputs: Tensor, goal: Goal) -> Tensor:
         """In logits, which do not flatten out near 0 and 1."""
         outputs = outputs.reshape(len(outputs), -1)
         if goal.output_kind == "probabilities":
@@ -356,7 +356,7 @@ class Goal:
         vars(self).update(columns)
 
     @classmethod
-    def of(cls, criterion: Criterion, clean: Answers, **known: Any) -> "Goal":
+    def of(cls, criterion: Criterion, clean: Answers, **known: Any) -> Goal:
         goal = cls(criterion, **known)
         goal.clean = goal.shaped(clean.scores)
         if criterion.reads_classes:
@@ -367,7 +367,7 @@ class Goal:
             goal.sharpness = (USUAL_SPREAD / spread).where(spread > 1e-20, 1)
         return goal
 
-    def __getitem__(self, rows: Tensor | slice) -> "Goal":
+    def __getitem__(self, rows: Tensor | slice) -> Goal:
         return Goal(
             self.criterion, self.confidence, self.output_kind, self.shape, _part_of=(self, rows)
         )
@@ -417,7 +417,7 @@ class Goal:
             return margin
         return margin.where(answers.shown.gather(1, self.targets[:, None])[:, 0], 2 * ABSENT)
 
-    def _measured(self, measure: Callable[[Tensor, "Goal"], Tensor], scores: Tensor) -> Tensor:
+    def _measured(self, measure: Callable[[Tensor, Goal], Tensor], scores: Tensor) -> Tensor:
         if self.by_top_class:
             return measure(scores, self)
         values = measure(self.shaped(scores), self)

@@ -105,7 +105,7 @@ def parse_amount(name: str, amount: Any) -> float:
     try:
         above, _, below = amount.partition("/") if isinstance(amount, str) else (amount, "", "")
         value = float(above) / float(below or 1)
-    except (TypeError, ValueError, ZeroDivisionError):
+    except TypeError, ValueError, ZeroDivisionError:
         value = math.nan
     if not 0 < value < math.inf:
         raise InputError(f"{name} must be a positive number or a fraction, not {amount!r}.")

@@ -295,7 +295,7 @@ class FoolingLimits:
         require_confidence(self.confidence)
         classes_shown(self.access)
 
-    def with_defaults(self) -> "FoolingLimits":
+    def with_defaults(self) -> FoolingLimits:
         if self.budget is not None or self.generations is not None:
             return self
         return replace(self, budget=40_000, confidence=self.confidence or 0.9999)

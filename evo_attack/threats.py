@@ -1,7 +1,5 @@
 """What an attacker may do to an image, and how a change is measured."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

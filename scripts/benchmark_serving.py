@@ -1,7 +1,7 @@
 """Queries per second against model servers on 127.0.0.1. Run it from the project's root.
 
 python -m scripts.benchmark_serving latency
-KSERVE_VENV=... python -m scripts.benchmark_serving kserve MODEL.onnx IMAGES
+MODEL_SERVERS=... python -m scripts.benchmark_serving kserve MODEL.onnx IMAGES
 """
 
 import time
@@ -38,7 +38,7 @@ def latency(seconds: float = 0.05) -> None:
 def kserve(file: Path, images: str, /) -> None:
     """A default attack, against a client that only posts JSON batches of 64, one after another."""
     (port,) = free_ports(1)
-    command = [programs("KSERVE_VENV") / "python", HERE / "run_kserve.py", file.resolve(), port]
+    command = [programs("kserve") / "python", HERE / "run_kserve.py", file.resolve(), port]
     with serving(command, port, Path.cwd()) as origin, httpx2.Client(trust_env=False) as client:
         model = ea.load_model(f"{origin}/v2/models/m")
         pixels, labels = ea.load_images(images, model, first=512)

@@ -129,7 +129,9 @@ def queries(subjects: Flat) -> None:
         ours = ea.attack(case.model, case.images, case.labels, method, MARKS[-1])
         fooled = [int((ours.success & (ours.first_success <= mark)).sum()) for mark in MARKS]
         shares = (0.8, 0.1 if is_l2 else 0.05)
-        theirs = map(max, *(square_counts(case, ours.correct, share) for share in shares))
+        theirs = map(
+            max, *(square_counts(case, ours.correct, share) for share in shares), strict=True
+        )
         cells = [f"{own} / {peer}" for own, peer in zip(fooled, theirs, strict=True)]
         rows.append(shown([case.name, method.threat, int(ours.correct.sum()), *cells]))
     print_table(["Network", "Threat", "Correct", *MARKS], rows)

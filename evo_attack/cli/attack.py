@@ -88,7 +88,7 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
     return command
 
 
-def print_result(title: str, result: "Result") -> None:
+def print_result(title: str, result: Result) -> None:
     summary = result.summary()
     success = share(summary["fooled"], summary["attacked"])
     if interval := summary["success_interval"]:

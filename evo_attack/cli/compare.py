@@ -115,7 +115,7 @@ def _as_texts(setting: Any) -> list[object]:
     return setting if isinstance(setting, list) else [setting]
 
 
-def print_comparison(comparison: "Comparison") -> None:
+def print_comparison(comparison: Comparison) -> None:
     summary = comparison.summary()
     for model in dict.fromkeys(case["model"] for case in summary["worst_case"]):
         cases = [case for case in summary["worst_case"] if case["model"] == model]

@@ -117,7 +117,7 @@ def fool(
     return ExitCode.DONE
 
 
-def print_fooled(title: str, fooled: "Fooled", more_rows: list[tuple[str, str]]) -> None:
+def print_fooled(title: str, fooled: Fooled, more_rows: list[tuple[str, str]]) -> None:
     summary = fooled.summary()
     graded = summary["median_confidence"] is not None
     goal = confidence_goal(summary)

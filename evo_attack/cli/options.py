@@ -162,7 +162,7 @@ EngineOptions = Annotated[EngineSettings | None, flattened(ENGINE)]
 OutputOptions = Annotated[Output | None, flattened(OUTPUT)]
 
 
-def load(spec: str, settings: TypedModelSettings | None) -> "Model":
+def load(spec: str, settings: TypedModelSettings | None) -> Model:
     """The first call imports torch: a million lasting objects, which the collector may skip."""
     options = given(settings)
     options |= given(options.pop("server", None))

@@ -42,7 +42,7 @@ class Classes:
         self._aliases = aliases
 
     @classmethod
-    def given(cls, classes: int | str | Path | Sequence[str]) -> "Classes":
+    def given(cls, classes: int | str | Path | Sequence[str]) -> Classes:
         """From a count, a list, a file, or text with commas between the names."""
         if isinstance(classes, str) and classes.isdecimal():
             classes = int(classes)
@@ -102,7 +102,7 @@ class Classes:
             return indices
         return self.indices(names, "The run's classes")
 
-    def places_in(self, other: "Classes") -> list[int]:
+    def places_in(self, other: Classes) -> list[int]:
         """For each of these classes, the one that has its name among the `other`; else NONE."""
         places = []
         for index, name in enumerate(self.names):
@@ -168,7 +168,7 @@ class AnyClasses(Classes):
         return self.words.setdefault(text, len(self.words))
 
 
-def require_known(indices: "Tensor | None", classes: int, what: str) -> None:
+def require_known(indices: Tensor | None, classes: int, what: str) -> None:
     if indices is not None and (highest := int(indices.max())) >= classes:
         raise InputError(
             f"{what} name class {highest}, but the model's classes are 0 to {classes - 1}."

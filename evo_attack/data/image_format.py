@@ -37,7 +37,7 @@ class ImageFormat:
     flat_order: str | None = None
 
 
-def shape_of(images: "Tensor") -> Shape:
+def shape_of(images: Tensor) -> Shape:
     _, channels, height, width = images.shape
     return channels, height, width
 

@@ -33,7 +33,7 @@ class Mask:
     option: str | None
 
     @classmethod
-    def given(cls, mask: Any, source: ImageSource, image_format: ImageFormat) -> "Mask":
+    def given(cls, mask: Any, source: ImageSource, image_format: ImageFormat) -> Mask:
         _, height, width = source.shape
         if isinstance(mask, tuple | list) and all(isinstance(edge, Real) for edge in mask):
             mask = ",".join(f"{edge:g}" for edge in mask)

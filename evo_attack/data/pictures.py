@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +23,6 @@ IMAGE_SUFFIXES = frozenset({
 })  # fmt: skip
 MAX_PIXELS = 2**27
 """The largest file that is decoded: above any phone's photo."""
-T = TypeVar("T")
 
 
 def open_picture(path: Path, opaque: bool = False) -> Image.Image:
@@ -132,7 +130,7 @@ def save_pictures(folder: Path, pictures: Mapping[str, Tensor | bytes]) -> None:
         each_in_parallel(save, list(pictures))
 
 
-def each_in_parallel(function: Callable[[str], T], names: Sequence[str]) -> list[T]:
+def each_in_parallel[T](function: Callable[[str], T], names: Sequence[str]) -> list[T]:
     """For work on picture files, during which Pillow releases the interpreter's lock."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         return list(pool.map(function, names))

@@ -20,7 +20,7 @@ class Targets:
     per_image: Tensor | None = None
 
     @classmethod
-    def given(cls, target: Any, source: ImageSource, classes: Classes) -> "Targets":
+    def given(cls, target: Any, source: ImageSource, classes: Classes) -> Targets:
         if target is None or (isinstance(target, str) and target in ("random", "all")):
             return cls(target)
         indices = to_indices(target, classes, "target")

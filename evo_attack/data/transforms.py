@@ -57,7 +57,7 @@ class Scaling(NamedTuple):
     size: tuple[int, int]
 
     @classmethod
-    def of(cls, processor: Any, channels: int) -> "Scaling":
+    def of(cls, processor: Any, channels: int) -> Scaling:
         plain = (Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red"))
         images = [
             _processed(processor, one.convert("RGB" if channels == 3 else "L")) for one in plain

@@ -3,7 +3,7 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from deap.base import Toolbox
 from deap.tools import Logbook
@@ -13,8 +13,6 @@ from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.evaluator import Evaluator
 from evo_attack.evolve.toolbox import Customise, Operators, SearchToolbox
-
-E = TypeVar("E", bound=Evaluator)
 
 
 class PerSearch:
@@ -31,7 +29,7 @@ class PerSearch:
                 setattr(self, name, value.index_select(0, staying))
 
 
-class Search(PerSearch, ABC, Generic[E]):
+class Search[E: Evaluator](PerSearch, ABC):
     """What to try next, for all the images of a work unit at once.
 
     A subclass gives `generate`, `render` and `update`. It draws only from `generator`, so that a

@@ -15,7 +15,7 @@ class Progress:
     status: str
 
     @classmethod
-    def of_search(cls, fraction: float, queries: int, fooled: int) -> "Progress":
+    def of_search(cls, fraction: float, queries: int, fooled: int) -> Progress:
         return cls(fraction, f"{fooled:,} fooled, {queries:,} queries")
 
 

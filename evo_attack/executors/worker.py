@@ -36,7 +36,7 @@ class ModelRecipe:
     pickled: bytes = field(repr=False)
 
     @classmethod
-    def of(cls, model: Model, workers: int) -> "ModelRecipe":
+    def of(cls, model: Model, workers: int) -> ModelRecipe:
         import cloudpickle
 
         options = dict(model.options)

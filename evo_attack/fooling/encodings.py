@@ -61,15 +61,15 @@ class Encoding(Described, ABC):
         return max(classes, 4)
 
     @abstractmethod
-    def initialise(self, count: int, shape: Shape, generator: "Generator") -> Any:
+    def initialise(self, count: int, shape: Shape, generator: Generator) -> Any:
         """So many random genomes, for images of this (channels, height, width)."""
 
     @abstractmethod
-    def mutate(self, parents: Any, generation: int, generator: "Generator") -> Any:
+    def mutate(self, parents: Any, generation: int, generator: Generator) -> Any:
         """One child per parent."""
 
     @abstractmethod
-    def render(self, genomes: Any, shape: Shape) -> "Tensor":
+    def render(self, genomes: Any, shape: Shape) -> Tensor:
         """uint8 (genomes, C, H, W) images."""
 
 
@@ -82,14 +82,14 @@ class Adaptive(Encoding):
         """Each setting's values, equally many for all. One that is repeated is drawn more often."""
 
     @abstractmethod
-    def vary(self, parents: Any, moves: "Tensor", generator: "Generator") -> Any:
+    def vary(self, parents: Any, moves: Tensor, generator: Generator) -> Any:
         """One child per parent, by (parents, settings) values from `moves`."""
 
-    def mutate(self, parents: Any, generation: int, generator: "Generator") -> Any:
+    def mutate(self, parents: Any, generation: int, generator: Generator) -> Any:
         moves = self.moves(is_large(getattr(parents, "shape", (0, 0))))
         return self._vary_at_random(parents, moves, generator)
 
-    def _vary_at_random(self, parents: Any, moves: Moves, generator: "Generator") -> Any:
+    def _vary_at_random(self, parents: Any, moves: Moves, generator: Generator) -> Any:
         from evo_attack.proposals.choices import Choices
 
         at_random = Choices(1, list(moves.values()), generator)
@@ -104,13 +104,13 @@ class Adaptive(Encoding):
 class Canvas(Encoding):
     """An encoding whose genome is the image itself, so that children's changes can be added up."""
 
-    def initialise(self, count: int, shape: Shape, generator: "Generator") -> "Tensor":
+    def initialise(self, count: int, shape: Shape, generator: Generator) -> Tensor:
         import torch
 
         grey = torch.full((count, *shape), 128, dtype=torch.uint8, device=generator.device)
         return self.mutate(grey, 0, generator)
 
-    def render(self, genomes: "Tensor", shape: Shape) -> "Tensor":
+    def render(self, genomes: Tensor, shape: Shape) -> Tensor:
         return genomes
 
 
@@ -148,7 +148,7 @@ class Shapes(Canvas, Adaptive):
         }
         return moves if large else moves | bolder
 
-    def initialise(self, count: int, shape: Shape, generator: "Generator") -> "Tensor":
+    def initialise(self, count: int, shape: Shape, generator: Generator) -> Tensor:
         """On a large canvas that is nearly bare, the search would settle for faint specks."""
         images = super().initialise(count, shape, generator)
         moves = {**self.moves(True), "side": (0.05, 0.1, 0.1, 0.2, 0.2, 0.4), "tiling": (-2,) * 6}
@@ -160,7 +160,7 @@ class Shapes(Canvas, Adaptive):
         """Shapes on a large image seldom overlap, so the gains of siblings add up."""
         return 8 * classes if is_large(shape) else super().usual_children(classes, shape)
 
-    def vary(self, parents: "Tensor", moves: "Tensor", generator: "Generator") -> "Tensor":
+    def vary(self, parents: Tensor, moves: Tensor, generator: Generator) -> Tensor:
         from evo_attack.fooling.painting import paint_shapes
 
         return paint_shapes(parents, moves, generator)
@@ -229,7 +229,7 @@ class Direct(Canvas, Tiled):
             raise InputError(f"step_index must be above -1, not {self.step_index}.")
 
     @classmethod
-    def paper(cls) -> "Direct":
+    def paper(cls) -> Direct:
         """The settings of Nguyen, Yosinski and Clune."""
         return cls(
             children=200, parents="uniform", tiles=1, grid=0,
@@ -243,14 +243,14 @@ class Direct(Canvas, Tiled):
     def grid_at(self, generation: int) -> int:
         return self.grid << ((generation // self.refine_at).bit_length() + 1) // 2
 
-    def initialise(self, count: int, shape: Shape, generator: "Generator") -> "Tensor":
+    def initialise(self, count: int, shape: Shape, generator: Generator) -> Tensor:
         from evo_attack.evolve.operators import integers
 
         if self.grid and is_large(shape):
             return super().initialise(count, shape, generator)
         return integers(generator, 256, count, *shape).byte()
 
-    def mutate(self, parents: "Tensor", generation: int, generator: "Generator") -> "Tensor":
+    def mutate(self, parents: Tensor, generation: int, generator: Generator) -> Tensor:
         from evo_attack.evolve.operators import mutate_polynomial
         from evo_attack.fooling.painting import mutate_cells
 
@@ -297,7 +297,7 @@ class CPPN(Adaptive, Tiled):
             _require_within("max_hidden", self.max_hidden, 0, 1000)
 
     @classmethod
-    def paper(cls, children: int = 200) -> "CPPN":
+    def paper(cls, children: int = 200) -> CPPN:
         """The settings of Nguyen, Yosinski and Clune, who bred 400 children on ImageNet."""
         return cls(children=children, parents="uniform", tiles=1, max_hidden=40, mutation="paper")
 
@@ -316,7 +316,7 @@ class CPPN(Adaptive, Tiled):
         """Laying out the networks costs as much as drawing dozens of small pictures."""
         return max(classes, 4 if is_large(shape) else 64)
 
-    def initialise(self, count: int, shape: Shape, generator: "Generator") -> "Population":
+    def initialise(self, count: int, shape: Shape, generator: Generator) -> Population:
         import cppn
 
         large = is_large(shape)
@@ -327,21 +327,19 @@ class CPPN(Adaptive, Tiled):
             genomes = super().mutate(genomes, 0, generator)
         return genomes
 
-    def mutate(
-        self, parents: "Population", generation: int, generator: "Generator"
-    ) -> "Population":
+    def mutate(self, parents: Population, generation: int, generator: Generator) -> Population:
         import cppn
 
         if self.mutation == "paper":
             return cppn.mutate(parents, generator)
         return super().mutate(parents, generation, generator)
 
-    def vary(self, parents: "Population", moves: "Tensor", generator: "Generator") -> "Population":
+    def vary(self, parents: Population, moves: Tensor, generator: Generator) -> Population:
         import cppn
 
         return cppn.nudge(parents, generator, *moves.T)
 
-    def render(self, genomes: "Population", shape: Shape) -> "Tensor":
+    def render(self, genomes: Population, shape: Shape) -> Tensor:
         import cppn
 
         return cppn.render(genomes, shape[1], shape[2])
@@ -364,7 +362,7 @@ class GradientAscent(Canvas):
 
     name: ClassVar[str] = "gradient"
 
-    def mutate(self, parents: "Tensor", generation: int, generator: "Generator") -> "Tensor":
+    def mutate(self, parents: Tensor, generation: int, generator: Generator) -> Tensor:
         """Faint noise, since a flat image may have no gradient."""
         from evo_attack.evolve.operators import normal
 

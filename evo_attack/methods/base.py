@@ -1,7 +1,5 @@
 """What every method has: a threat, and a search that it makes."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar

@@ -67,7 +67,7 @@ class Suite(NamedTuple):
     last: Sequence[Entry] = ()
     last_budget: int = 0
 
-    def with_surrogate(self) -> "Suite":
+    def with_surrogate(self) -> Suite:
         """Each method that can use one runs twice: first with it, and then without."""
         entries = []
         for entry in self.entries:

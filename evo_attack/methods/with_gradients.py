@@ -1,7 +1,5 @@
 """The methods that need the model's gradients. A pass there and back counts as one query."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 

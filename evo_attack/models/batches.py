@@ -63,7 +63,7 @@ def as_tensor(value: Any) -> Tensor | None:
         return value
     try:
         return torch.from_numpy(np.array(value))
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         return None
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from annotationlib import Format
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -150,7 +151,10 @@ def _train_sets_a_mode(module: nn.Module) -> bool:
     """Some libraries' `train` begins a training job."""
     if type(module).train is nn.Module.train:
         return True
-    first = next(iter(inspect.signature(module.train).parameters.values()), None)
+    first = next(
+        iter(inspect.signature(module.train, annotation_format=Format.STRING).parameters.values()),
+        None,
+    )
     return first is not None and (first.name == "mode" or isinstance(first.default, bool))
 
 

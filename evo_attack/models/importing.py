@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from annotationlib import Format
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -69,7 +70,7 @@ def is_factory(found: Any) -> bool:
     if isinstance(found, nn.Module | Model) or not callable(found):
         return False
     try:
-        inspect.signature(found).bind()
+        inspect.signature(found, annotation_format=Format.STRING).bind()
     except TypeError:
         return isinstance(found, type)
     return True

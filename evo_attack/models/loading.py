@@ -188,7 +188,7 @@ def parse_shape(shape: Sequence[int] | str) -> Shape:
             return channels, height, width
     except InputError:
         raise
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise InputError(f"shape is channels (1 or 3), height and width, such as 3x32x32, not {shape}.")
 
@@ -196,7 +196,7 @@ def parse_shape(shape: Sequence[int] | str) -> Shape:
 def _numbers(name: str, given: Numbers, counts: tuple[int, ...], above: float) -> tuple[float, ...]:
     try:
         values = np.asarray(given.split(",") if isinstance(given, str) else given, float).ravel()
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         values = np.empty(0)
     if len(values) not in counts or not ((values > above) & np.isfinite(values)).all():
         kind = "positive numbers" if above == 0 else "numbers"

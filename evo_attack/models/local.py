@@ -5,8 +5,8 @@ import inspect
 import json
 import re
 import sys
-import warnings
 import zipfile
+from annotationlib import Format
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,9 @@ def wrap(network: Any, weights: str | Path | None = None) -> Model:
 def _of_class(kind: type[nn.Module], weights: str | Path | None) -> Model:
     needed = [
         name
-        for name, parameter in inspect.signature(kind).parameters.items()
+        for name, parameter in inspect.signature(
+            kind, annotation_format=Format.STRING
+        ).parameters.items()
         if parameter.default is parameter.empty
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
@@ -99,8 +101,7 @@ def load_factory(source: str, attribute: str, weights: str | Path | None) -> Mod
 def load_saved(path: Path, shape: Shape | None, layout: Layout | None) -> Model:
     """A file that holds a whole network. It is known by its content, whatever its suffix."""
     if is_torchscript(existing(path)):
-        with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
-            return wrap(torch.jit.load(path, map_location="cpu"))
+        return wrap(_torchscript_module(path))
     if any(name.endswith("archive_format") for name in members(path)):
         return load_exported(path, shape, layout)
     read_checkpoint(path)  # which refuses a pickled module, and a damaged file
@@ -108,6 +109,20 @@ def load_saved(path: Path, shape: Shape | None, layout: Layout | None) -> Model:
         f"{path} holds weights, and does not say how to build its network. Name the network as "
         f"the model (file.py:Class, timm:NAME or torchvision:NAME), and give --weights {path}."
     )
+
+
+def _torchscript_module(path: Path) -> nn.Module:
+    """`torch.jit.load` is gone from torch 2.16, but the reader that it called is not."""
+    read: Any  # its type stub lacks an argument
+    try:
+        read, as_module = torch._C.import_ir_module, torch.jit._recursive.wrap_cpp_module
+    except AttributeError:
+        raise InputError(
+            f"{path} is TorchScript, which torch {torch.__version__} cannot read. Install torch "
+            "2.16 or earlier, or save the network with torch.export."
+        ) from None
+    # The last two: no extra files, and no tracing again with stored inputs.
+    return as_module(read(torch._C.CompilationUnit(), str(path), torch.device("cpu"), {}, False))
 
 
 def load_exported(path: Path, shape: Shape | None = None, layout: Layout | None = None) -> Model:

@@ -25,7 +25,7 @@ class Model(Description):
     @classmethod
     def of_backend(
         cls, backend: Backend, name: str, shape: Shape | None, layout: Layout | None
-    ) -> "Model":
+    ) -> Model:
         declared = list(backend.sizes or [None])
         is_batched = not backend.sizes or has_batch_axis(declared, shape, layout)
         batch, *sizes = declared if is_batched else [1, *declared]

@@ -82,7 +82,7 @@ class Session:
         inputs = self._prepared(images)
         try:
             parts = self._forward(inputs, batch_size or len(images), resend)
-        except (EvoAttackError, QueriesExhausted):
+        except EvoAttackError, QueriesExhausted:
             raise
         except Exception as error:
             raise self._failure(images, error) from error

@@ -37,7 +37,7 @@ class Answers:
     outputs: Tensor
     of_classes: bool = True
 
-    def __getitem__(self, rows: Tensor) -> "Answers":
+    def __getitem__(self, rows: Tensor) -> Answers:
         return replace(
             self, scores=self.scores[rows], valid=self.valid[rows], outputs=self.outputs[rows]
         )
@@ -73,7 +73,7 @@ class Answers:
         bare = (self.shown.sum(1) == 1) & (self.scores.amax(1) == 0)
         return self.of_classes and bool((bare | ~self.valid).all())
 
-    def limited(self, access: Access) -> "Answers":
+    def limited(self, access: Access) -> Answers:
         """What would be left of these answers if the model told less."""
         if (most := classes_shown(access)) is None:
             return self

@@ -26,17 +26,17 @@ class QueryStats:
     surrogate_seconds: float = 0
 
     @classmethod
-    def of_overhead(cls, cause: str, sent: int) -> "QueryStats":
+    def of_overhead(cls, cause: str, sent: int) -> QueryStats:
         return cls(sent, {cause: sent} if sent else {})
 
     @property
     def answered(self) -> int:
         return self.sent - sum(self.overhead.values())
 
-    def without_counts(self) -> "QueryStats":
+    def without_counts(self) -> QueryStats:
         return replace(self, sent=0, overhead={}, surrogate_passes=0, surrogate_seconds=0)
 
-    def then(self, later: "QueryStats") -> "QueryStats":
+    def then(self, later: QueryStats) -> QueryStats:
         return QueryStats(
             self.sent + later.sent,
             dict(Counter(self.overhead) + Counter(later.overhead)),

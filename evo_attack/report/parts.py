@@ -16,7 +16,7 @@ class Picture:
     caption: str
 
     @classmethod
-    def of(cls, picture: Image.Image, caption: str, longest: int = 224) -> "Picture":
+    def of(cls, picture: Image.Image, caption: str, longest: int = 224) -> Picture:
         """Embedded, and small enough that a page of them stays within a few megabytes."""
         picture, file = picture.copy(), io.BytesIO()
         picture.thumbnail((longest, longest), Image.Resampling.BOX)
@@ -24,7 +24,7 @@ class Picture:
         return cls(_data_uri("png", file.getvalue()), caption)
 
     @classmethod
-    def of_plot(cls, plot: Plot, caption: str) -> "Picture":
+    def of_plot(cls, plot: Plot, caption: str) -> Picture:
         return cls(_data_uri("svg+xml", plot.encoded("svg")), caption)
 
 

@@ -150,7 +150,7 @@ class Rows:
         }
 
     @classmethod
-    def joined(cls, parts: Sequence["Rows"], **others: Any) -> Self:
+    def joined(cls, parts: Sequence[Rows], **others: Any) -> Self:
         columns: dict[str, Any] = {}
         for column in fields(Rows):
             values = [getattr(part, column.name) for part in parts]
@@ -356,7 +356,7 @@ class Result(Rows, BaseResult):
             **summarised(self.notes),
         } | (self.patch.summary() if self.patch else {})
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         from evo_attack.results import plots
 
         if self.patch and self.patch.curve:

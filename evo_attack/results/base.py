@@ -58,7 +58,7 @@ class BaseResult(ABC):
         """Plain values, ready for JSON."""
 
     @abstractmethod
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """The result's main figure."""
 
     @abstractmethod

@@ -61,7 +61,7 @@ class Checked(BaseResult):
             "confidence": known(self.confidence),
         }
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         from evo_attack.results import plots
 
         right = self.predicted == self.labels

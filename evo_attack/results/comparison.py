@@ -276,7 +276,7 @@ class Comparison(BaseResult):
         del table["success_interval"], table["skipped_code"]
         return table
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         from evo_attack.results import plots
 
         return plots.success_against_bound([case.summary() for case in worst_cases(self.trials)])

@@ -84,7 +84,7 @@ class Fooled(BaseResult):
             "predicted_name": [n if n is None else self.names.name(n) for n in predicted],
         }
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         from evo_attack.results import plots
 
         return plots.confidence_against_generations(self.history)

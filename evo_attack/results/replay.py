@@ -56,7 +56,7 @@ class Replayed(BaseResult):
         }
         return flags | {"predicted": known(self.predicted), "confidence": known(self.confidence)}
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         from evo_attack.results import plots
 
         groups = {"still fools": self.success, "no longer fools": self.eligible & ~self.success}

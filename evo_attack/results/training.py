@@ -80,7 +80,7 @@ class Trained(BaseResult):
         """One row per epoch, after one for the model before training, as epoch 0."""
         return as_table(with_start(self.history, self.before))
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         from evo_attack.results import plots
 
         if self.rounds:

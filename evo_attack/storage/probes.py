@@ -39,7 +39,7 @@ class Probes(NamedTuple):
     def of(cls, images: Tensor, outputs: Tensor) -> Self:
         return cls(*(part[:MOST_PROBES].to("cpu", copy=True) for part in (images, outputs)))
 
-    def after(self, earlier: "Probes | None") -> "Probes":
+    def after(self, earlier: Probes | None) -> Probes:
         """Half of the room goes to these, so that later units have their say."""
         if earlier is None:
             return self

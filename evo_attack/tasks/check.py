@@ -51,12 +51,12 @@ class _Tried(NamedTuple):
     sentence: str = ""
 
     @classmethod
-    def of(cls, options: Options, answers: Answers, labels: Tensor) -> "_Tried":
+    def of(cls, options: Options, answers: Answers, labels: Tensor) -> _Tried:
         column = labels.clamp(max=answers.scores.shape[1] - 1)[:, None]
         fit = answers.log_probabilities.gather(1, column)[:, 0].clamp(min=WORST_FIT)
         return cls(options, answers.predicted == labels, fit)
 
-    def then(self, later: "_Tried") -> "_Tried":
+    def then(self, later: _Tried) -> _Tried:
         right, fit = torch.cat([self.right, later.right]), torch.cat([self.fit, later.fit])
         return self._replace(right=right, fit=fit)
 

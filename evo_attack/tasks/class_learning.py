@@ -7,7 +7,7 @@ margin over the true one stay exact.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -24,7 +24,6 @@ from evo_attack.randomness import private_global_generators
 from evo_attack.settings import EngineSettings
 from evo_attack.storage.folder import RunFolder
 
-T = TypeVar("T")
 Batches = Callable[[Model], Iterable[tuple[Tensor, Tensor | None]]]
 """Images to ask about, with any labels as that model's classes number them."""
 MOST_NUMBERED = 2**16
@@ -60,7 +59,7 @@ class ClassLearner:
             if not model.class_names and (saved := self._saved(folder).get(key)):
                 self._adopt(**saved)
 
-    def attempt(self, work: Callable[[Model], T], own_folders: bool = True) -> T:
+    def attempt[T](self, work: Callable[[Model], T], own_folders: bool = True) -> T:
         """The work, done again if it stopped for lack of class names.
 
         `own_folders`: the work begins its run in the `folders` themselves.

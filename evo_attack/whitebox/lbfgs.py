@@ -89,7 +89,7 @@ class BoxConstrained(GradientSearch):
         reached = answers.valid & (lead(answers.scores, everything) > least_lead)
         values = objective(answers.scores, everything).float()
         slopes = gradient.flatten(1).neg_().double().cpu().numpy()
-        self._replies = list(map(Reply, (-values).tolist(), slopes, reached.tolist()))
+        self._replies = list(map(Reply, (-values).tolist(), slopes, reached.tolist(), strict=True))
 
         if final := [place for place, question in enumerate(questions) if question.final]:
             offered = torch.tensor(final, device=device)

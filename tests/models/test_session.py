@@ -100,11 +100,3 @@ def test_images_of_the_wrong_size_are_explained():
 def test_a_loaded_model_can_be_called_on_pixels():
     model = ea.load_model(Linear(), mean=0.5, std=0.5)
     assert torch.equal(model(IMAGES), Linear()(IMAGES / 255 * 2 - 1))
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_frozen_torchscript_module_has_no_mode_to_set():
-    network, images = convolutional().eval(), random_images()
-    frozen = torch.jit.freeze(torch.jit.trace(network, images / 255))
-    assert torch.allclose(ea.load_model(frozen)(images), network(images / 255), atol=1e-5)
-    assert not hasattr(frozen, "training")

@@ -96,3 +96,9 @@ def test_exported_programs(tmp_path, dynamic):
 def test_the_demo_models_are_accurate(name, least):
     summary = ea.attack(f"demo:{name}", f"demo:{name}", budget=1).summary()
     assert summary["clean_accuracy"] >= least and summary["images"] == 300
+
+
+def test_annotations_that_only_a_type_checker_can_resolve(project, tmp_path):
+    text = "import torch\ndef build(device: Device = None) -> Module: return torch.nn.Flatten()"
+    (tmp_path / "typed.py").write_text(text)
+    assert ea.load_model("typed.py:build")(random_images()).shape == (6, 192)

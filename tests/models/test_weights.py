@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -196,23 +197,17 @@ def test_a_hub_name_builds_the_network_and_downloads_nothing(trained, monkeypatc
         assert model.class_names == ()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize(
-    "make",
-    [
-        torch.jit.script,
-        lambda network: torch.jit.trace(network, IMAGES / 255),
-        lambda network: torch.jit.freeze(torch.jit.script(network)),
-    ],
-)
-def test_torchscript(tmp_path, make):
-    network = convolutional().eval()
-    make(network).save(tmp_path / "model.pt")
-    for method in (ea.PGD(0.1), ea.Linf(0.1)):
-        saved, eager = (
-            ea.attack(m, IMAGES, None, method, 50) for m in (tmp_path / "model.pt", network)
-        )
-        assert torch.equal(saved.success, eager.success) and saved.success.sum() >= 4
+@pytest.mark.parametrize("method", [ea.PGD(0.1), ea.Linf(0.1)])
+@pytest.mark.parametrize("kind", ["scripted", "traced", "frozen"])
+def test_torchscript(kind, method):
+    model, network = (
+        ea.load_model(Path(__file__).parent / f"torchscript/{kind}.pt"),
+        convolutional().eval(),
+    )
+    assert torch.allclose(model(IMAGES), network(IMAGES / 255), atol=1e-5)
+    saved, eager = (ea.attack(own, IMAGES, None, method, 50) for own in (model, network))
+    assert torch.equal(saved.success, eager.success) and saved.success.sum() >= 4
+    assert hasattr(model.network, "training") == (kind != "frozen")
 
 
 class ChannelsLast(nn.Sequential):

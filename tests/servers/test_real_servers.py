@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sysconfig
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -126,7 +125,7 @@ def both_tritons(file):
         "--grpc-address=127.0.0.1", f"--grpc-port={grpc_port}", "--exit-timeout-secs=2",
         "--backend-config=python,shm-default-byte-size=1048576",
     ]  # fmt: skip
-    libraries = f"{packages / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}"
+    libraries = f"{packages / 'nvidia_pytriton.libs'}:{programs('python').parent / 'lib'}"
     # Its embedded Python takes its packages from the first python3 on the path.
     variables = {"LD_LIBRARY_PATH": libraries, "PATH": f"{programs('triton')}:{os.environ['PATH']}"}
     with serving(command, port, file.parent, "/v2/health/ready", **variables) as origin:

@@ -34,7 +34,7 @@ class Message:
     def json(self, length: int | None = None) -> Any:
         try:
             return json.loads(self.body[:length])
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             start = self.body[:1000].decode(errors="replace")
             raise NotJson(start) from None
 

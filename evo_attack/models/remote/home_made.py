@@ -113,7 +113,7 @@ class HomeMade(Protocol):
 def _template(body: Any) -> Any:
     try:
         template = None if body is None else json.loads(body)
-    except (ValueError, TypeError, RecursionError):
+    except ValueError, TypeError, RecursionError:
         template = 0
     if not (template is None or isinstance(template, dict) or _places_in(template)):
         raise InputError(f'body must be JSON, such as {{"image": "{IMAGE}"}}.')

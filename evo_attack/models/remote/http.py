@@ -29,7 +29,7 @@ class HttpConnection(Connection):
         limits = httpx2.Limits(max_connections=settings.in_flight)
         try:
             self._transport = httpx2.HTTPTransport(verify, limits=limits, proxy=settings.proxy)
-        except (ValueError, httpx2.InvalidURL):
+        except ValueError, httpx2.InvalidURL:
             raise InputError("proxy is a URL such as http://proxy.example.com:3128.") from None
         weakref.finalize(self, self._transport.close)
         self._auth = _auth(settings.auth)
@@ -78,7 +78,7 @@ class HttpConnection(Connection):
                 while True:
                     self.credentials.keep_secret(set(request.headers.values()) - usual)
                     request = flow.send(response := self._response(request))
-        except (httpx2.HTTPError, ModelError):
+        except httpx2.HTTPError, ModelError:
             raise
         except Exception as error:
             reason = self.credentials.shortened(described(error))
