@@ -1,6 +1,7 @@
 """Class names from a file, as training scripts, model hubs and spreadsheets save them."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -10,8 +11,9 @@ from typing import Any
 from evo_attack.errors import InputError
 
 MAX_BYTES = 2**26
-_HEADING = re.compile(r"((class|label|category)(es|s)?)?[ _]?(names?)?", re.IGNORECASE)
-_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
+_HEADING = re.compile(r"((class|label|category)(es|s)?)?[ _]?(names?)?|index|id", re.IGNORECASE)
+_NUMBER = re.compile(r"[0-9]{1,9}(\.0*)?")
+_AFTER_A_NUMBER = re.compile(r"(?<=[0-9])(?:\s*[:,;]\s*|\s+)")
 
 
 def read_class_names(path: Path) -> list[str]:
@@ -23,6 +25,8 @@ def read_class_names(path: Path) -> list[str]:
             raise ValueError("it is in another encoding")
         is_json = path.suffix.lower() == ".json"
         names = _from_json(json.loads(text)) if is_json else _from_lines(text, path)
+    except InputError:
+        raise
     except (OSError, ValueError, csv.Error, RecursionError) as error:
         raise InputError(f"Cannot read class names from {path} as UTF-8: {error}") from error
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -30,7 +34,7 @@ def read_class_names(path: Path) -> list[str]:
     names = [name.strip() for name in names]
     if "" in names or len(names) < 2:
         raise InputError(f"{path} must hold one name per class, with no empty line between them.")
-    if not is_json and _HEADING.fullmatch(names[0]):
+    if not is_json and any(map(_HEADING.fullmatch, names[0].split(", "))):
         raise InputError(
             f"{path} begins with {names[0]!r}, which may be a heading or a class. Remove a "
             "heading, or else save the names as a JSON list."
@@ -60,13 +64,36 @@ def _from_json(content: Any) -> Any:
 def _from_lines(text: str, path: Path) -> list[Any]:
     lines = [line.strip() for line in text.strip().split("\n")]
     if path.suffix.lower() in (".csv", ".tsv"):
-        delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
-        rows = ([cell for cell in row if cell] for row in csv.reader(lines, delimiter=delimiter))
-        lines = [", ".join(row) for row in rows]
-    numbered = [found for line in lines if (found := _NUMBERED.fullmatch(line))]
-    table = {int(found[1]): found[2] for found in numbered}
-    # Names may begin with a number too, as speed limits do, but do not then count from 0.
-    if len(table) > 1 and sorted(table) == list(range(len(numbered))):
-        headed = len(lines) == len(numbered) + 1 and not _NUMBERED.fullmatch(lines[0])
-        return in_order(table) if headed or len(lines) == len(numbered) else [""]
+        tables = [list(csv.reader(io.StringIO(text.strip()), delimiter=own)) for own in ",;\t|"]
+        lines = [", ".join(filter(None, row)) for row in tables[0]]
+    else:
+        tables = [[_AFTER_A_NUMBER.split(line, maxsplit=1) for line in lines]]
+    for table in tables:
+        rows = [[cell.strip() for cell in row] for row in table if "".join(row).strip()]
+        if names := _numbered(rows, path):
+            return names
     return lines
+
+
+def _numbered(rows: list[list[str]], path: Path) -> list[str] | None:
+    """From rows with a column that counts from 0. Other names may begin with a number too."""
+    for column in range(max(map(len, rows), default=0)):
+        counted = [row for row in rows if _NUMBER.fullmatch("".join(row[column : column + 1]))]
+        body = {int(float(row[column])): row for row in counted}
+        if len(counted) < 2 or sorted(body) != list(range(len(counted))):
+            continue
+        titles = rows[: rows.index(counted[0])]
+        headings = dict(enumerate(titles[-1] if titles else ()))
+        filled = {at for row in counted for at, cell in enumerate(row) if cell} - {column}
+        if not (filled or titles):  # the classes are called by their numbers
+            return None
+        if len(filled) > 1:
+            filled = {at for at in filled if _HEADING.fullmatch(headings.get(at) or "?")}
+        if len(filled) != 1 or len(titles) + len(counted) < len(rows):
+            raise InputError(
+                f"{path} numbers its classes, so each row needs a number and a name. Among several "
+                "columns, call that of the names `name`."
+            )
+        at = filled.pop()
+        return ["".join(body[number][at : at + 1]) for number in range(len(body))]
+    return None

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from evo_attack.data.classes import Classes
 from evo_attack.data.image_format import Shape, shape_text
 from evo_attack.errors import (
     EvoAttackError,
@@ -104,6 +106,11 @@ class Session:
         wide = scores.dtype in (torch.float64, torch.int64, torch.int32)
         # A copy, since a network may write its next answer into the same memory.
         return scores.to(self.device, torch.float64 if wide else torch.float32, copy=True)
+
+    def expect(self, classes: Classes) -> None:
+        """For a network whose classes have been changed in place."""
+        self.model = replace(self.model, classes=classes)
+        self.reader = OutputReader(self.model)
 
     def require_told_apart(self, classes: Tensor | None) -> None:
         """A model that answers by name cannot show which of two namesakes it means."""

@@ -5,6 +5,7 @@ that the user named, and one more that stands for all the others. An answer's to
 margin over the true one stay exact.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -85,6 +86,8 @@ class ClassLearner:
         return folder.record().get("learned_classes", {})
 
     def _learn(self, error: UnlistedClasses) -> None:
+        if self.model.remote:
+            logging.getLogger("evo_attack").info("Asking about each image once, for class names.")
         given, highest, oracle = AnyClasses(), -1, None
         model, room = (
             replace(self.model, classes=given),

@@ -44,13 +44,14 @@ class DefenceRun(TrainingRun):
         if names[-1] != FOOLING_CLASS:
             self._add_class()
             names = (*names, FOOLING_CLASS)
-        self.session.model = self.model = replace(self.model, classes=Classes(names))
+        self.model = replace(self.model, classes=Classes(names))
+        self.session.expect(self.model.classes)
         self.real_classes = torch.arange(len(names) - 1)
         self.fooling_images = torch.empty(0, *self.source.shape, dtype=torch.uint8)
 
     def _add_class(self) -> None:
         # A session holds the outputs to the number of names, which is about to change.
-        self.session.model = replace(self.model, classes=Classes())
+        self.session.expect(Classes())
         images = self.source.take(self.training[:2].tolist())[0].to(self.device)
         with private_global_generators(self.seed):
             add_class(self.network, lambda: self.session.scores(images))

@@ -142,7 +142,7 @@ def test_a_folder_from_before_surrogates_does_not_pass_for_one_with(tmp_path):
     ],
 )
 def test_auto_names_its_choice_before_it_loads_anything(shape, spec, monkeypatch, caplog):
-    def download(name):
+    def download(name, weights):
         assert f"The surrogate is timm:{name}: a 22 MB download" in caplog.text
         return ea.load_model(convolutional(), shape=SHAPE)
 

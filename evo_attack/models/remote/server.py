@@ -203,7 +203,7 @@ def load_served(
         raise ModelError(
             credentials.scrubbed(f"Cannot use the server {name} ({described(error)}).")
         ) from None
-    if not (isinstance(protocol, HomeMade) and settings.protocol != "image"):
+    if not isinstance(protocol, HomeMade):
         name = name.rstrip("/")
     return Model.of_backend(
         Server(protocol), name, shape, "nhwc" if protocol.sends_files else layout
