@@ -2,18 +2,23 @@
 
 python -m scripts.benchmark_serving latency
 MODEL_SERVERS=... python -m scripts.benchmark_serving kserve MODEL.onnx IMAGES
+MODEL_SERVERS=... python -m scripts.benchmark_serving upload
 """
 
+import io
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx2
 from cyclopts import App
 
 import evo_attack as ea
+from evo_attack.data.pictures import to_picture
 from evo_attack.models.layouts import arranged
 from evo_attack.testing.toys import random_images
 from tests.servers.fake import FakeServer
+from tests.servers.onnx_models import export_linear
 from tests.servers.test_real_servers import HERE, free_ports, programs, serving
 
 app = App(help=__doc__)
@@ -50,6 +55,24 @@ def kserve(file: Path, images: str, /) -> None:
             client.post(f"{origin}/v2/models/m/infer", json=request).raise_for_status().json()
         plain = 3 * len(pixels) / (time.perf_counter() - began)
     print(f"Ours: {ours:,.0f} a second; sequential JSON: {plain:,.0f}; ratio {ours / plain:.1f}")
+
+
+@app.command
+def upload() -> None:
+    """An attack through FastAPI, against a client that only posts one ready PNG after another."""
+    (port,), images, file = free_ports(1), random_images(64), io.BytesIO()
+    to_picture(images[0]).save(file, "PNG")
+    with TemporaryDirectory() as folder, httpx2.Client(trust_env=False) as client:
+        network = export_linear(Path(folder, "model.onnx"))
+        command = [programs("fastapi") / "python", HERE / "run_fastapi.py", network, port]
+        with serving(command, port, folder, "/openapi.json") as origin:
+            model = ea.load_model(f"{origin}/predict/", rate=10_000)
+            ours = rate(ea.attack(model, images, None, ea.Linf(1 / 255), budget=60))
+            began = time.perf_counter()
+            for _ in range(2000):
+                client.post(f"{origin}/predict/", files={"photo": file.getvalue()}).json()
+            plain = 2000 / (time.perf_counter() - began)
+    print(f"Ours: {ours:,.0f} a second; sequential uploads: {plain:,.0f}; ratio {ours / plain:.1f}")
 
 
 if __name__ == "__main__":

@@ -270,7 +270,13 @@ def _lone_table(returned: Any, count: int) -> Tensor | None:
     for name, part in others.items():
         if isinstance(part, list | dict) and not isinstance(scores, Tensor):
             return None  # it may hold the scores, as the ZipMap of an ONNX file does
-        is_label = role_of(name) in LABEL_ROLES or (name.isdecimal() and _is_text(part))
+        numbers = batches.as_tensor(part)
+        is_whole = (
+            numbers is not None
+            and not numbers.is_floating_point()
+            and numbers.numel() == math.prod(scores.shape)
+        )
+        is_label = role_of(name) in LABEL_ROLES or is_whole or _is_text(part)
         # A torch label beside a wider table only repeats it.
         repeats = isinstance(part, Tensor) and part.numel() < math.prod(scores.shape)
         if is_label and not repeats:

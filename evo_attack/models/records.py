@@ -6,6 +6,7 @@ Each way to read it is a `Reading`. The fullest is taken, provided that the othe
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ _ROLES = {
     r"|results?|outputs?|top( ?k| ?\d+)?)",
     "wrapper": r"|data|classifications?|response",
     "aside": r"(.* )?(time|timings?|latency|duration|elapsed|ms|seconds|version|id|status|code"
-    r"|width|height|size|threshold)",
+    r"|width|height|size|threshold|success|ok|file|filename|model|message|timestamp)",
 }
 SCORE_ROLES = ("share", "score", "logit")
 LABEL_ROLES = ("label", "number", "loose label")
@@ -216,26 +217,25 @@ def _of_mapping(
     record: dict[str, Any], role: str | None, path: str, classes: Classes
 ) -> Iterator[Reading]:
     record = {key: unwrapped(value) for key, value in record.items()}
-    numbers = {key: n for key, value in record.items() if (n := _number(value)) is not None}
-    numbers = {key: n for key, n in numbers.items() if type(record[key]) is not bool}
-    known = {key: n for key, n in numbers.items() if classes.has_word(key)}
+    known = [key for key in record if classes.has_word(key) and _number(record[key]) is not None]
     rest = {key: value for key, value in record.items() if key not in known}
     label, (score, score_role) = _label_in(rest), _score_in(rest)
-    by_class = {key: n for key, n in numbers.items() if key in known or not role_of(key)}
-    if label and label.name not in by_class and str(label.number) not in by_class:
-        if score is None and (unknown := [key for key in by_class if type(record[key]) is float]):
-            raise Unclear(f"`{unknown[0]}` may or may not be the score of its label")
-    elif by_class and (score is None or len(by_class) > 1):
-        if not (classes.names or label) and (aside := sorted(numbers.keys() - by_class.keys())):
-            raise Unclear(f"`{aside[0]}` may or may not be one of its classes")
-        entries = tuple(_label(key)._replace(score=n) for key, n in by_class.items())  # type: ignore[union-attr]
+    unexplained = {k: v for k, v in rest.items() if not role_of(k) and v is not None}
+    by_class = _scores_by_class(record, known, unexplained, label, classes)
+    if by_class and (score is None or len(by_class) > 1):
+        entries = tuple(
+            (_label(key) or Entry(key, None))._replace(score=by_class[key]) for key in by_class
+        )
         yield Reading(path, role or ("score" if known else None), None, entries)
         if label:
             yield Reading(_joined(path, "label"), "label", None, (label._replace(score=score),))
-        label = score = None
-    if label:
+    elif label:
+        if score is None and (odd := [k for k, v in unexplained.items() if type(v) is float]):
+            raise Unclear(f"`{odd[0]}` may or may not be the score of its label")
         yield Reading(path, score_role, None, (label._replace(score=score),))
     elif score is not None:
+        if odd := [k for k, v in unexplained.items() if isinstance(v, str | int)]:
+            raise Unclear(f"`{odd[0]}` may or may not be the label of its score")
         yield Reading(path, score_role, [score])
     lists = {key: value for key, value in rest.items() if isinstance(value, list)}
     if side_by_side := _side_by_side(lists):
@@ -247,9 +247,36 @@ def _of_mapping(
             # Beside a label or scores, a list of names is that of all the classes.
             is_names = isinstance(value, list) and all(map(_is_word, value))
             if not (is_names and (label or side_by_side)):
-                yield from _readings(value, key, _joined(path, key), classes)
+                # What is unclear under a key that says nothing is likely beside the point.
+                with suppress(*[Unclear] * (key in unexplained)):
+                    yield from list(_readings(value, key, _joined(path, key), classes))
         elif type(value) is float and role_of(key) in ("label", "loose label", "wrapper"):
             yield Reading(_joined(path, key), "score", [value])
+
+
+def _scores_by_class(
+    record: dict[str, Any],
+    known: list[str],
+    unexplained: dict[str, Any],
+    label: Entry | None,
+    classes: Classes,
+) -> dict[str, float]:
+    """Empty unless its keys are classes. Unknown ones may be a label and a score by other names."""
+    numbers = {k: _number(record[k]) for k in (*known, *unexplained) if type(record[k]) is not bool}
+    scores = {key: number for key, number in numbers.items() if number is not None}
+    if label:
+        return scores if {label.name, str(label.number)} & scores.keys() else {}
+    if known or not scores:
+        return scores
+    has_parts = any(isinstance(value, dict | list) for value in record.values())
+    is_mixed = {type(record[key]) for key in scores} == {int, float}
+    adds_up = min(abs(sum(scores.values()) / whole - 1) for whole in (1, 100)) < 0.02
+    if has_parts or len(scores) < len(unexplained) or (is_mixed and not adds_up):
+        return {}
+    aside = [key for key in record if role_of(key) and type(record[key]) is float]
+    if aside and len(scores) > 1 and not classes.names:
+        raise Unclear(f"`{aside[0]}` may or may not be one of its classes")
+    return scores
 
 
 def _side_by_side(lists: dict[str, list[Any]]) -> tuple[str, str, tuple[Entry, ...]] | None:

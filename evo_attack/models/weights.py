@@ -52,7 +52,13 @@ def read_checkpoint(path: Path) -> Any:
             return load_file(path)
         if is_torchscript(path):
             raise InputError(f"{path} is a TorchScript model, so name it as the model itself.")
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if members(path) else []
+        if not members(path):
+            raise InputError(
+                f"{path} is damaged, or in the format of torch before 1.6, which cannot be read "
+                "without running code in it. If you trust it, save it again: "
+                "torch.save(torch.load(FILE, weights_only=False), 'weights.pth')."
+            )
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         stand_ins = [
             (type("Inert", (_InertMapping if name.lower().endswith("dict") else _Inert,), {}), name)
             for name in named
@@ -61,9 +67,7 @@ def read_checkpoint(path: Path) -> Any:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except InputError:
         raise
-    except pickle.UnpicklingError as error:
-        if "GLOBAL" not in str(error) and "SETITEM" not in str(error):
-            raise InputError(f"{path} is damaged, or was not written by torch.save.") from None
+    except pickle.UnpicklingError:
         raise _pickled(path) from None
     except (OSError, RuntimeError, ValueError, EOFError, LookupError, SafetensorError) as error:
         raise InputError(

@@ -67,6 +67,14 @@ FORMS = {
         },
         THREE,
     ),
+    "other things beside": (
+        lambda p: {
+            "count": 3,
+            "predictions": objects(p),
+            "image": {"width": 8, "channels": 3, "mean": 0.5},
+        },
+        THREE,
+    ),
     "nested": (lambda p: {"status": 200, "a": {"b": [{"c": p}]}}, ALL),
     "percentages": (lambda p: [100 * value for value in p], ALL),
     "a mapping of percentages": (lambda p: {name: 100 * value for name, value in top(p)}, ALL),
@@ -206,6 +214,24 @@ def test_what_is_unclear_is_refused_with_the_option_that_settles_it(write, messa
             ea.load_model(server.url(), class_names=NAMES)(IMAGES[:1])
         scores = ea.load_model(server.url(), class_names=NAMES, **options, **QUICK)(IMAGES)
     assert torch.allclose(scores, expected(shown), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda p: {"animal": named(p), "confidence": p.amax(1).numpy()},
+        lambda p: {"animal": named(p), "certainty": p.amax(1).numpy()},
+        lambda p: {"digit": p.argmax(1), "scores": p.amax(1)},
+        lambda p: {"OUTPUT0": p.argmax(1).numpy(), "OUTPUT1": p.amax(1).numpy()},
+        lambda p: {"is_ant": p.argmax(1) == 0, "confidence": p.amax(1)},
+    ],
+)
+@pytest.mark.parametrize("names", [None, NAMES])
+@pytest.mark.parametrize("first", range(3))
+def test_a_label_and_its_score_under_unknown_keys_are_not_two_classes(write, names, first):
+    model = ea.load_model(lambda x: write(Linear()(x).detach().softmax(1)), class_names=names)
+    with pytest.raises(ea.InputError, match="output.key"):
+        ea.attack(model, IMAGES[first:], budget=1)
 
 
 def test_a_top_k_of_class_numbers_is_not_taken_for_scores():

@@ -70,7 +70,6 @@ def lightning(state):
 
 SAVERS = {
     "plain.pth": torch.save,
-    "old.pth": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
     "plain.safetensors": save_file,
     "parallel.pt": lambda state, path: torch.save(prefixed(state, "module."), path),
     "compiled.pt": lambda state, path: torch.save(prefixed(state, "module._orig_mod."), path),
@@ -148,12 +147,17 @@ def test_no_code_in_a_checkpoint_is_run(trained, function, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_pickled_module_is_named_with_the_way_to_convert_it(trained, zipped):
-    torch.save(convolutional(), "whole.pt", _use_new_zipfile_serialization=zipped)
+def test_a_pickled_module_is_named_with_the_way_to_convert_it(trained):
+    torch.save(convolutional(), "whole.pt")
     for spec, weights in (("whole.pt", None), ("nets.py:Net", "whole.pt")):
         with pytest.raises(ea.InputError, match=r"pickled module.*state_dict\(\)"):
             ea.load_model(spec, weights=weights)
+
+
+def test_the_format_before_torch_1_6_is_named_with_the_way_to_convert_it(trained):
+    torch.save(trained.state_dict(), "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(ea.InputError, match="before 1.6.*save it again"):
+        ea.load_model("nets.py:Net", weights="old.pth")
 
 
 def test_weights_alone_or_damaged(trained, tmp_path):
