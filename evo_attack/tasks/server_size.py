@@ -40,7 +40,9 @@ def own_side(oracle: Oracle, images: Tensor) -> int | None:
 
 def _passes_only_at(side: int, oracle: Oracle, images: Tensor, ratio: float) -> bool:
     effect = _effect(side, oracle, images)
-    return effect > LEAST_EFFECT and effect > ratio * _effect(side + 1, oracle, images)
+    # A network that takes any size may favour even ones, but it sees the pattern at twice the size.
+    others = (_effect(other, oracle, images) for other in (side + 1, 2 * side))
+    return effect > LEAST_EFFECT and all(effect > ratio * other for other in others)
 
 
 def _effect(side: int, oracle: Oracle, images: Tensor) -> float:
