@@ -262,7 +262,8 @@ def _lone_table(returned: Any, count: int) -> Tensor | None:
         return returned
     if (parts := batches.parts_of(returned)) is None:
         return batches.as_tensor(returned) if hasattr(returned, "__array__") else None
-    if (key := batches.only_part(parts, count, batches.is_table)) is None:
+    has_arrays = any(isinstance(part, Tensor | np.ndarray) for part in parts.values())
+    if not has_arrays or (key := batches.only_part(parts, count, batches.is_table)) is None:
         return None
     scores, others = parts[key], {name: part for name, part in parts.items() if name != key}
     if not isinstance(scores, Tensor | np.ndarray) or (hasattr(returned, "columns") and others):
