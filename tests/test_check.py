@@ -88,6 +88,17 @@ def test_the_printed_command_puts_the_class_order_right(command, tmp_path):
     assert json.loads(command(*words[1:], "--budget", 1, "--json")[1])["clean_accuracy"] > 0.9
 
 
+def test_a_verdict_on_files_of_their_own_size_points_to_check():
+    images, methods = random_images(4), [ea.Linf(1 / 255)]
+    with HomeMadeServer() as server:
+        for shape in (None, (3, 8, 8)):
+            study = ea.compare(
+                ea.load_model(server.url(), shape=shape, rate=9999), images, None, methods, 40
+            )
+            for notes in (study.findings, study.trials[0].result.notes):
+                assert ("may_resize" in [note.code for note in notes]) == (shape is None)
+
+
 def test_a_server_shows_one_request_and_its_reply(command, tmp_path):
     save_png(random_images(1)[0], tmp_path / "one.png")
     with HomeMadeServer(write=top_class) as server:

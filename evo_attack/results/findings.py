@@ -15,6 +15,7 @@ _LEAST_IMAGES, _LEAST_SHARE = 3, 0.15
 _BY_NOTE = {
     "surrogate_is_the_model": "a surrogate has its own weights, so that column is white-box too.",
     "answers_vary": "its answers to the same image vary, so a success needed most of its repeats.",
+    "may_resize": "if it resizes images, it is weaker than it seems here. `check` finds its size.",
     "untrained": "it is untrained: its class was given no weights.",
     "near_chance": "its clean accuracy is near chance. Check its class order and preprocessing.",
 }
