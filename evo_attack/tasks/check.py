@@ -125,7 +125,7 @@ class _Check:
             finding, better = self._diagnosis(first, oracle.classes)
             findings += filter(None, [finding])
         if model.takes_files and repeats and not first.are_labels:
-            finding, better = self._resizing(better)
+            finding, better = self._resizing(first, better)
             findings += filter(None, [finding])
         if self.source and (fault := one_class(first.predicted, labels, model.classes)):
             findings.append(fault)
@@ -176,10 +176,11 @@ class _Check:
             )
         return Note(f"{opening} {cause}", "low_accuracy"), {}
 
-    def _resizing(self, better: Options) -> tuple[Note | None, Options]:
+    def _resizing(self, first: Answers, better: Options) -> tuple[Note | None, Options]:
         shape = shape_of(self.images)
         with open_session(self.model, self.engine.device) as session:
-            side = own_side(oracle := Oracle(session, shape, self.engine), self.images)
+            oracle = Oracle(session, shape, self.engine)
+            side = own_side(oracle, self.images, first.confidence)
         self.queries += oracle.sent
         if side is None or shape[1:] == (side, side):
             return None, better

@@ -23,12 +23,11 @@ STAGES = ((1, 2), (6, 4))
 """So many images, and the ratio that they must show. The first stage only saves queries."""
 
 
-def own_side(oracle: Oracle, images: Tensor) -> int | None:
+def own_side(oracle: Oracle, images: Tensor, confidence: Tensor) -> int | None:
     """None if it is none of the usual, the server resizes nothing, or it shows no scores."""
     sent = images.shape[2:] if images.shape[2] == images.shape[3] else ()
     # The least certain answers move most, also where scores are rounded.
-    oracle.open(1, 8)
-    images = images[oracle.ask(images[:8].to(oracle.device)).confidence.argsort().cpu()]
+    images = images[confidence[:8].argsort()]
     try:
         for side in dict.fromkeys([*sent, *USUAL_SIDES]):
             if all(_passes_only_at(side, oracle, images[:count], ratio) for count, ratio in STAGES):
