@@ -85,7 +85,7 @@ def _numbered(rows: list[list[str]], path: Path) -> list[str] | None:
         titles = rows[: rows.index(counted[0])]
         headings = dict(enumerate(titles[-1] if titles else ()))
         filled = {at for row in counted for at, cell in enumerate(row) if cell} - {column}
-        if not (filled or titles):  # the classes are called by their numbers
+        if not filled:  # the classes are called by their numbers
             return None
         if len(filled) > 1:
             filled = {at for at in filled if _HEADING.fullmatch(headings.get(at) or "?")}

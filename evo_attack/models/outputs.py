@@ -286,8 +286,10 @@ def _lone_table(returned: Any, count: int) -> Tensor | None:
 
 
 def _is_text(part: Any) -> bool:
-    while isinstance(part, list | tuple | np.ndarray) and np.ndim(part) and len(part):
+    while isinstance(part, list | tuple) and part:
         part = part[0]
+    if isinstance(part, np.ndarray):
+        part = next(part.flat, None)
     return isinstance(part, str | bytes)
 
 

@@ -6,7 +6,7 @@ Each way to read it is a `Reading`. The fullest is taken, provided that the othe
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -248,7 +248,7 @@ def _of_mapping(
             is_names = isinstance(value, list) and all(map(_is_word, value))
             if not (is_names and (label or side_by_side)):
                 # What is unclear under a key that says nothing is likely beside the point.
-                with suppress(*[Unclear] * (key in unexplained)):
+                with suppress(Unclear) if key in unexplained else nullcontext():
                     yield from list(_readings(value, key, _joined(path, key), classes))
         elif type(value) is float and role_of(key) in ("label", "loose label", "wrapper"):
             yield Reading(_joined(path, key), "score", [value])
@@ -266,16 +266,20 @@ def _scores_by_class(
     scores = {key: number for key, number in numbers.items() if number is not None}
     if label:
         return scores if {label.name, str(label.number)} & scores.keys() else {}
+    aside = {
+        key: own for key, own in record.items() if role_of(key) == "aside" and type(own) is float
+    }
     if known or not scores:
-        return scores
+        # Learning refuses such fields, so in an open list they are classes, such as "file".
+        return scores | aside if known and classes.other is not None else scores
     has_parts = any(isinstance(value, dict | list) for value in record.values())
     is_mixed = {type(record[key]) for key in scores} == {int, float}
     adds_up = min(abs(sum(scores.values()) / whole - 1) for whole in (1, 100)) < 0.02
     if has_parts or len(scores) < len(unexplained) or (is_mixed and not adds_up):
         return {}
-    aside = [key for key in record if role_of(key) and type(record[key]) is float]
-    if aside and len(scores) > 1 and not classes.names:
-        raise Unclear(f"`{aside[0]}` may or may not be one of its classes")
+    fields = [key for key in record if role_of(key) and type(record[key]) is float]
+    if fields and (aside or len(scores) > 1) and not classes.names:
+        raise Unclear(f"`{fields[0]}` may or may not be one of its classes")
     return scores
 
 

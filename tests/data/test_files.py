@@ -239,3 +239,8 @@ def test_class_names_that_could_be_read_two_ways(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     with pytest.raises(ea.InputError, match="a.txt"):
         ea.load_model(abs, class_names=tmp_path / "a.txt")
+
+
+def test_classes_that_are_digits_among_others(tmp_path):
+    (tmp_path / "a.txt").write_text("blank\n0\n1\nA")
+    assert ea.load_model(abs, class_names=tmp_path / "a.txt").class_names == ("blank", *"01A")

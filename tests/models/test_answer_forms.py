@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import evo_attack as ea
+from evo_attack.data.classes import OTHER_CLASS
 from evo_attack.testing.toys import Linear, random_images, same_results
 from tests.servers.home_made import NAMES, HomeMadeServer, top_class
 
@@ -232,6 +233,20 @@ def test_a_label_and_its_score_under_unknown_keys_are_not_two_classes(write, nam
     model = ea.load_model(lambda x: write(Linear()(x).detach().softmax(1)), class_names=names)
     with pytest.raises(ea.InputError, match="output.key"):
         ea.attack(model, IMAGES[first:], budget=1)
+
+
+@pytest.mark.parametrize("pack", [lambda *parts: parts, lambda a, b: {"logits": a, "maps": b}])
+@pytest.mark.parametrize("method", [ea.PGD(0.1), ea.Linf(0.1)])
+def test_a_list_of_feature_maps_beside_the_scores(pack, method):
+    def model(x):
+        return pack(Linear()(x), [x * 2, x[:, :, ::2]])
+
+    assert same_results(*(ea.attack(own, IMAGES, None, method, 30) for own in (model, Linear())))
+
+
+def test_an_unlisted_class_is_not_lost_for_having_a_fields_name():
+    model = ea.load_model(lambda x: [{"ant": 0.25, "file": 0.75}], class_names=["ant", OTHER_CLASS])
+    assert model(IMAGES[:1]).tolist() == [[0.25, 0.75]]
 
 
 def test_a_top_k_of_class_numbers_is_not_taken_for_scores():
