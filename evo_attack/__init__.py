@@ -13,18 +13,12 @@ from evo_attack.threats import L2Threat, LinfThreat, PatchThreat, PixelThreat, T
 from evo_attack.whitebox.training_settings import Training
 
 if TYPE_CHECKING:
-    from evo_attack.api import (
-        attack,
-        check,
-        compare,
-        fool,
-        fool_many,
-        load_images,
-        load_result,
-        replay,
-        train,
-        write_report,
-    )
+    from evo_attack.api.attacking import attack, attack_many
+    from evo_attack.api.folders import load_result, replay, write_report
+    from evo_attack.api.fooling import fool, fool_many
+    from evo_attack.api.inputs import load_images
+    from evo_attack.api.judging import audit, before_and_after, check, compare
+    from evo_attack.api.training import train
     from evo_attack.criteria import (
         Criterion,
         Goal,
@@ -39,7 +33,9 @@ if TYPE_CHECKING:
     from evo_attack.models.loading import load_model
     from evo_attack.models.model import Model
     from evo_attack.results.attack import Result, Status
+    from evo_attack.results.audit import Audit
     from evo_attack.results.base import BaseResult, Note
+    from evo_attack.results.before_after import BeforeAfter
     from evo_attack.results.check import Checked
     from evo_attack.results.comparison import Comparison
     from evo_attack.results.fooling import Fooled
@@ -50,7 +46,12 @@ if TYPE_CHECKING:
 
 # These import torch, so each is fetched when it is first used.
 _HOMES = {
-    "api": "attack check compare fool fool_many load_images load_result replay train write_report",
+    "api.attacking": "attack attack_many",
+    "api.folders": "load_result replay write_report",
+    "api.fooling": "fool fool_many",
+    "api.inputs": "load_images",
+    "api.judging": "audit before_and_after check compare",
+    "api.training": "train",
     "criteria": "Criterion Goal LabelCrosses OutOfTopK TargetClass WrongClass",
     "evolve.attack_evaluator": "AttackEvaluator",
     "evolve.deap_adapters": "deap_operator",
@@ -58,6 +59,8 @@ _HOMES = {
     "models.loading": "load_model",
     "models.model": "Model",
     "results.attack": "Result Status",
+    "results.audit": "Audit",
+    "results.before_after": "BeforeAfter",
     "results.base": "BaseResult Note",
     "results.check": "Checked",
     "results.comparison": "Comparison",
@@ -76,7 +79,9 @@ __all__ = [
     "LBFGS",
     "PGD",
     "AttackEvaluator",
+    "Audit",
     "BaseResult",
+    "BeforeAfter",
     "Checked",
     "Comparison",
     "Criterion",
@@ -118,6 +123,9 @@ __all__ = [
     "Unsupported",
     "WrongClass",
     "attack",
+    "attack_many",
+    "audit",
+    "before_and_after",
     "check",
     "compare",
     "deap_operator",

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from cyclopts import App, CycloptsError, Group
 
 from evo_attack.cli.attack import attack_command
+from evo_attack.cli.audit import audit
 from evo_attack.cli.check import check
 from evo_attack.cli.compare import compare, report
 from evo_attack.cli.demo import demo
@@ -29,7 +30,7 @@ app = App(
     result_action="return_value",
 )
 _GROUPS: dict[str, list[Callable[..., object]]] = {
-    "Start here": [demo, check],
+    "Start here": [demo, audit, check],
     "Attack by queries alone": [attack_command(m) for m in METHODS if not m.needs_gradients],
     "Attack with gradients": [attack_command(m) for m in METHODS if m.needs_gradients],
     "Fooling images": [fool, redraw],

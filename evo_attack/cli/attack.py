@@ -1,15 +1,21 @@
 """One subcommand per method, with options and help taken from the method's dataclass."""
 
 import inspect
-import json
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
+from itertools import compress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.gate import exit_code, judge, parse_gate, save_gate
+from evo_attack.cli.dry_run import print_attacks_cost
+from evo_attack.cli.gate import Gate, parse_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
+from evo_attack.errors import require_integer
 from evo_attack.methods.base import Method
 from evo_attack.results.formatting import (
     NOT_AVAILABLE,
@@ -19,12 +25,23 @@ from evo_attack.results.formatting import (
     median_distance,
     query_rows,
     share,
+    target_matrix,
     within,
 )
-from evo_attack.settings import EngineSettings
+from evo_attack.settings import AttackSettings, EngineSettings
 
 if TYPE_CHECKING:
     from evo_attack.results.attack import Result
+
+Runs = Annotated[
+    int,
+    Parameter(
+        group=options.SEARCH,
+        help="So many runs on the same images, with seeds counted up from --seed. They share "
+        "--max-queries, and an image is robust only if it is in all of them.",
+    ),
+]
+MOST_IN_A_MATRIX = 10
 
 
 def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
@@ -45,41 +62,47 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         first: options.First = None,
         model_settings: options.ModelOptions = None,
         engine: options.EngineOptions = None,
+        runs: Runs = 1,
         fail_under: options.FailUnder = (),
+        baseline: options.Baseline = None,
+        dry_run: options.DryRun = False,
         output: options.OutputOptions = None,
     ) -> ExitCode:
-        method = method or method_type()
-        family = method.threat.name
-        gate = parse_gate(fail_under, [family])
-        output = output or options.Output()
+        require_integer("runs", runs)
+        method, chosen = method or method_type(), options.given(settings)
+        output, engine = output or options.Output(), engine or EngineSettings()
+        gate = Gate(parse_gate(fail_under, [method.threat.name], [model]), baseline)
+        chosen |= gate.sample(output.out, limit, first, chosen.get("seed"))
+        folder = output.folder(method_type.name).expanduser().absolute()
+        if dry_run:
+            with progress_bar(method_type.name):
+                loaded = options.load(model, model_settings)
+            searches = [(method, chosen.get("budget", AttackSettings.budget))]
+            return print_attacks_cost(
+                [loaded], images, labels, searches, chosen | {"target": target, "starts": starts},
+                engine, output, runs,
+            )  # fmt: skip
         with progress_bar(method_type.name) as progress:
             loaded = options.load(model, model_settings)
-            result = ea.attack(
-                loaded,
-                images,
-                labels,
-                method,
-                target=target,
-                criterion=criterion,
-                mask=mask,
-                starts=starts,
-                surrogate=surrogate,
-                limit=limit,
-                first=first,
-                out=output.folder(method_type.name),
-                progress=progress,
-                **options.given(settings),
-                **asdict(engine or EngineSettings()),
+            chosen |= asdict(engine) | {"out": folder, "progress": progress}
+            chosen.update(
+                target=target, criterion=criterion, mask=mask, starts=starts, surrogate=surrogate
             )
-        summary = result.summary()
-        case = summary | {"model": loaded.name, "family": family}
-        verdict = judge(gate, summary, [case]) if gate else None
-        added = save_gate(result.folder, verdict)
-        if output.json:
-            print(json.dumps(summary | added, indent=2))
-        else:
-            print_result(f"{summary['threat']} against {loaded.name}{conditions(summary)}", result)
-        return exit_code(summary, verdict)
+            if runs == 1:
+                results = [ea.attack(loaded, images, labels, method, **chosen)]
+            else:
+                seeds = range(chosen["seed"], chosen.pop("seed") + runs)
+                results = ea.attack_many(loaded, images, labels, method, seeds=seeds, **chosen)
+        summary = results[0].summary()
+        title = f"{summary['threat']} against {loaded.name}{conditions(summary)}"
+        show = partial(print_result, title, results[0])
+        if runs > 1:
+            from evo_attack.results.seeds import across_seeds
+
+            summary = across_seeds(results)
+            show = partial(print_spread, title, summary, folder)
+        case = summary | {"model": loaded.name, "place": 1, "family": method.threat.name}
+        return gate.conclude(folder, summary, [case], output.json, show)
 
     own_options: Any = Annotated[method_type | None, options.flattened(options.METHOD)]
     command.__annotations__["method"] = own_options
@@ -119,4 +142,25 @@ def print_result(title: str, result: Result) -> None:
     if summary["errors"]:
         rows.append(("Errors", f"{summary['errors']:,}"))
     print_table(title, rows + query_rows(summary))
+    if result.settings["target"] == "all" and summary["attacked"]:
+        table = result.table()
+        lines = (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))
+        headings, *matrix = target_matrix(
+            compress(lines, result.attacked.tolist()), MOST_IN_A_MATRIX
+        )
+        # A terminal has room for the targets' numbers alone.
+        numbers = {name: str(at) for at, name in enumerate(result.classes.names)}
+        matrix = [[" ".join(dict.fromkeys([numbers[own], own])), *rates] for own, *rates in matrix]
+        headings = [headings[0], *(numbers[name] for name in headings[1:])]
+        print_table("Fooled (%), from each true class to each target", matrix, headings)
     print_closing(summary["notes"], result.folder)
+
+
+def print_spread(title: str, summary: dict[str, Any], folder: Path) -> None:
+    from evo_attack.results.seeds import SPREAD_COLUMNS, spread_rows, worst_case_in_words
+
+    if rows := spread_rows(summary):
+        print_table(f"{title}, in {len(summary['seeds'])} runs", rows, SPREAD_COLUMNS)
+    print(worst_case_in_words(summary))
+    print_table("Cost", query_rows(summary))
+    print_closing(summary["notes"], folder)

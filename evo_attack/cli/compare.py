@@ -1,8 +1,8 @@
 """The commands that compare methods, and that write a report."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +10,8 @@ from cyclopts import Parameter, Token, convert
 
 import evo_attack as ea
 from evo_attack.cli import options
-from evo_attack.cli.gate import exit_code, judge, parse_gate, save_gate
+from evo_attack.cli.dry_run import print_attacks_cost
+from evo_attack.cli.gate import Gate, parse_gate, print_changes
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError
 from evo_attack.methods.suites import Family, Threats
@@ -62,6 +63,8 @@ def compare(
     model_settings: options.ModelOptions = None,
     engine: options.EngineOptions = None,
     fail_under: options.FailUnder = (),
+    baseline: options.Baseline = None,
+    dry_run: options.DryRun = False,
     output: options.OutputOptions = None,
 ) -> ExitCode:
     """Run each threat with gradients, with scores and with labels alone, on the same images.
@@ -88,25 +91,30 @@ def compare(
     typed = {"target": target, "criterion": criterion, "mask": mask, "surrogate": surrogate}
     chosen |= {name: value for name, value in typed.items() if value}
     suite = Threats(**{f.name: chosen.pop(f.name) for f in fields(Threats) if f.name in chosen})
-    gate = parse_gate(_as_texts(chosen.pop("fail_under", [])), suite.threats)
-    gate |= parse_gate(fail_under, suite.threats)
-    output = output or options.Output()
+    least = parse_gate(_as_texts(chosen.pop("fail_under", [])), suite.threats, specs)
+    gate = Gate(least | parse_gate(fail_under, suite.threats, specs), baseline)
+    output, engine = output or options.Output(), engine or EngineSettings()
+    chosen |= {"starts": starts} | gate.sample(output.out, limit, first, chosen.get("seed"))
     with progress_bar("compare") as progress:
         loaded = [options.load(spec, model_settings) for spec in specs]
-        comparison = ea.compare(
-            loaded, images, labels, suite,
-            starts=starts, limit=limit, first=first, out=output.folder("compare"),
-            progress=progress,
-            **chosen, **asdict(engine or EngineSettings()),
-        )  # fmt: skip
+        if not dry_run:
+            comparison = ea.compare(
+                loaded, images, labels, suite, out=output.folder("compare"), progress=progress,
+                **chosen, **asdict(engine),
+            )  # fmt: skip
+    if dry_run:
+        budget = AttackSettings(chosen.get("budget", AttackSettings.budget)).budget
+        planned = suite.suite(budget)
+        planned = planned.with_surrogate() if chosen.get("surrogate") else planned
+        return print_attacks_cost(
+            loaded, images, labels, planned.searches(budget), chosen, engine, output
+        )
+    assert comparison.folder is not None
     summary = comparison.summary()
-    verdict = judge(gate, summary, summary["worst_case"]) if gate else None
-    added = save_gate(comparison.folder, verdict)
-    if output.json:
-        print(json.dumps(summary | added, indent=2))
-    else:
-        print_comparison(comparison)
-    return exit_code(summary, verdict)
+    models = list(dict.fromkeys(trial["model"] for trial in summary["trials"]))
+    cases = [case | {"place": models.index(case["model"]) + 1} for case in summary["worst_case"]]
+    show = partial(print_comparison, comparison)
+    return gate.conclude(comparison.folder, summary, cases, output.json, show)
 
 
 def _as_texts(setting: Any) -> list[object]:
@@ -116,6 +124,8 @@ def _as_texts(setting: Any) -> list[object]:
 
 
 def print_comparison(comparison: Comparison) -> None:
+    from evo_attack.results.before_after import first_to_others
+
     summary = comparison.summary()
     for model in dict.fromkeys(case["model"] for case in summary["worst_case"]):
         cases = [case for case in summary["worst_case"] if case["model"] == model]
@@ -131,6 +141,8 @@ def print_comparison(comparison: Comparison) -> None:
         if summary["last_budget"]:
             title += f" (the last search: {summary['last_budget']:,})"
         print_table(title + conditions(summary), rows, ("Threat", *counts[0], "Robust to all"))
+    if changes := first_to_others(comparison.trials):
+        print_changes(changes.rows)
     print_table("Cost", query_rows(summary))
     print_closing(summary["findings"] + summary["notes"], comparison.folder)
 
@@ -139,6 +151,6 @@ def report(run: Path, /) -> None:
     """Write a run folder's report.html again.
 
     Args:
-        run: The folder of a finished attack, fooling run, training run or comparison.
+        run: The folder of a finished run.
     """
     print_closing([], ea.write_report(run))

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import evo_attack as ea
 from evo_attack.cli.attack import print_result
-from evo_attack.cli.compare import print_comparison
+from evo_attack.cli.audit import print_audit
 from evo_attack.cli.fool import print_fooled
 from evo_attack.cli.options import Output, load
 from evo_attack.cli.terminal import output, plain, progress_bar
 from evo_attack.fooling.encodings import CPPN, Direct
 from evo_attack.methods.query_only import Pixel
-from evo_attack.methods.suites import Threats
 
 
 def demo(*, out: Path | None = None) -> None:
@@ -25,7 +24,7 @@ def demo(*, out: Path | None = None) -> None:
     with run_folder(Output(out).folder("demo"), "demo") as folder:
         assert folder is not None
         folder.begin()
-        folder.update(parts=["pixel", "direct", "cppn", "compare"])
+        folder.update(parts=["pixel", "direct", "cppn", "audit"])
         with progress_bar("pixel") as progress:
             result = ea.attack(
                 objects, "demo:cifar10", None, Pixel(), 200,
@@ -39,14 +38,14 @@ def demo(*, out: Path | None = None) -> None:
                     confidence=0.99, out=folder.path / encoding.name, progress=progress,
                 )  # fmt: skip
             print_fooled(f"\n{encoding.name} images for {model.name}", fooled, [])
-        with progress_bar("compare") as progress:
-            comparison = ea.compare(
-                objects, "demo:cifar10", None, Threats(pixels=(1,), l2=(0.5,)), 100,
-                limit=20, out=folder.path / "compare", progress=progress,
+        with progress_bar("audit") as progress:
+            audit = ea.audit(
+                objects, "demo:cifar10", max_queries=8000, out=folder.path / "audit",
+                progress=progress,
             )  # fmt: skip
         output.print()
-        print_comparison(comparison)
+        print_audit(audit)
         page = ea.write_report(folder.path)
     output.print(
-        plain(f"\nOpen {page}\nThen try your own: evo-attack check MODEL IMAGES"), soft_wrap=True
+        plain(f"\nOpen {page}\nThen try your own: evo-attack audit MODEL IMAGES"), soft_wrap=True
     )

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 import evo_attack as ea
 from evo_attack.cli import options
+from evo_attack.cli.dry_run import print_costs
 from evo_attack.cli.replay import replay_rows, save_replay
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import InputError, require_integer
@@ -58,6 +59,7 @@ def fool(
     transfer_to: Annotated[str | None, Parameter(group=options.OUTPUT)] = None,
     model_settings: options.ModelOptions = None,
     engine: options.EngineOptions = None,
+    dry_run: options.DryRun = False,
     output: options.OutputOptions = None,
 ) -> ExitCode:
     """Evolve, for each class, a meaningless image that the model is sure of.
@@ -74,6 +76,14 @@ def fool(
     require_integer("runs", runs)
     chosen = (operators or _AnyEncoding()).chosen(encoding, paper)
     output, engine = output or options.Output(), engine or EngineSettings()
+    if dry_run:
+        with progress_bar("fool"):
+            loaded = options.load(model, model_settings)
+        from evo_attack.tasks.dry_run import fooling_cost
+
+        limits = limits or FoolingLimits()
+        cost = fooling_cost(loaded, chosen or Shapes(), limits, engine)
+        return print_costs([cost], limits.max_queries, output, runs)
     with progress_bar("fool") as progress:
         second = options.load(transfer_to, None) if transfer_to else None
         loaded = options.load(model, model_settings)

@@ -62,7 +62,7 @@ class Output:
 
     Attributes:
         out: The folder for the results; by default a new one under runs/. An interrupted run in
-            it is resumed.
+            it is resumed, and one whose limits are raised goes on.
         json: Print the summary as JSON.
     """
 
@@ -152,7 +152,24 @@ FailUnder = Annotated[
         negative=(),
         show_default=False,
         help="Exit with 3 if a robust accuracy is below this share, such as 0.3, or linf=0.3 for "
-        "one kind of threat. Exit with 4 if the searches could not tell.",
+        "one kind of threat. 0.3@MODEL applies to one model, by its name or its place from 1. Exit "
+        "with 4 if the searches could not tell.",
+    ),
+]
+Baseline = Annotated[
+    Path | None,
+    Parameter(
+        group=OUTPUT,
+        help="An earlier run's folder. Take its images, show before and after, and exit with 3 if "
+        "the model is clearly worse.",
+    ),
+]
+DryRun = Annotated[
+    bool,
+    Parameter(
+        group=OUTPUT,
+        negative=(),
+        help="Print the most queries and requests that the run could take, and send no image.",
     ),
 ]
 AttackOptions = Annotated[TypedAttackSettings | None, flattened(SEARCH)]

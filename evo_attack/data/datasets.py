@@ -82,10 +82,11 @@ class DatasetSource(ImageSource):
         ):
             if self._item(0)[1] is None:
                 return selection.places(self.total)
-            pool = replace(selection, limit=size).places(self.total)
+            pool = replace(selection, limit=size, including=()).places(self.total)
             classes = [str(self._item(place)[1]) for place in pool]
         self.classes_given = len(np.unique(np.asarray(classes)))
-        return [pool[place] for place in selection.places(len(pool), classes)]
+        chosen = replace(selection, including=()).places(len(pool), classes)
+        return selection.completed([pool[place] for place in chosen], self.total)
 
     def _item(self, index: int) -> tuple[Tensor, Any]:
         try:

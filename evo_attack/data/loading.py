@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ def open_images(
     images: Any, labels: Any, image_format: ImageFormat, classes: Classes, selection: Selection
 ) -> ImageSource:
     """Check the images and their labels, and keep those of the `selection`."""
+    reopened = partial(open_images, images, labels, image_format, classes)
     own_labels, table = labels is None, None
     labels_origin = str(labels) if isinstance(labels, str | Path | int) else None
     if isinstance(labels, str) and labels == PREDICTED:
@@ -67,6 +69,7 @@ def open_images(
     if indices is not None:
         source.labels, source.classes_given = indices[list(source.places)], len(indices.unique())
     source.origin, source.labels_origin, source.selection = origin, labels_origin, selection
+    source.reopened = reopened
     return source
 
 

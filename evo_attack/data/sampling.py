@@ -11,11 +11,16 @@ from evo_attack.errors import InputError, require_integer
 
 @dataclass(frozen=True)
 class Selection:
-    """A `limit` is a sample, fixed by `seed`; `first` takes the images in their order."""
+    """A `limit` is a sample, fixed by `seed`; `first` takes the images in their order.
+
+    Attributes:
+        including: The places of a smaller sample, which this one is to hold.
+    """
 
     limit: int | None = None
     first: int | None = None
     seed: int = 0
+    including: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         require_integer("seed", self.seed, least=0)
@@ -32,7 +37,13 @@ class Selection:
         """The chosen images in rising order. `classes` has one entry per image, if known."""
         if self.limit is None or self.limit >= total:
             return range(total)[: self.first]
-        return stratified(total, self.limit, classes, self.seed)
+        return self.completed(stratified(total, self.limit, classes, self.seed), total)
+
+    def completed(self, sample: Sequence[int], total: int) -> list[int]:
+        """As many places: those of `including`, and then some from all over the sample."""
+        kept = {place for place in self.including if place < total}
+        others, wanted = [place for place in sample if place not in kept], len(sample) - len(kept)
+        return sorted([*kept, *(others[at * len(others) // wanted] for at in range(wanted))])
 
 
 def stratified(total: int, count: int, classes: ArrayLike | None, seed: int = 0) -> list[int]:

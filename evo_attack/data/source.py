@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class ImageSource(ABC):
         origin: The path or spec that the images came from; None for objects in memory.
         places: Each image's place among the `total` that were given.
         classes_given: How many classes those had, where that is known.
+        reopened: Gives another selection of those.
     """
 
     shape: Shape
@@ -33,6 +34,7 @@ class ImageSource(ABC):
     total: int
     classes_given: int | None = None
     in_memory = False
+    reopened: Callable[[Selection], ImageSource]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -47,6 +49,8 @@ class ImageSource(ABC):
 
     def take(self, indices: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         """As `read`, for images in any order."""
+        if list(indices) == list(range(indices[0], indices[-1] + 1)):
+            return self.read(indices[0], indices[-1] + 1)
         images, labels = zip(*(self.read(index, index + 1) for index in indices), strict=True)
         return torch.cat(images), None if labels[0] is None else torch.cat(labels)
 
@@ -56,6 +60,7 @@ class ImageSource(ABC):
             "labels_source": self.labels_origin,
             "limit": self.selection.limit,
             "first": self.selection.first,
+            "seed": self.selection.seed,
             "count": len(self),
             "shape": self.shape,
         }

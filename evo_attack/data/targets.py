@@ -1,5 +1,6 @@
 """From the user's `target=` to the goal of each search."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,19 +45,20 @@ class Targets:
         one_class = len(self.per_image.unique()) == 1
         return int(self.per_image[0]) if one_class else self.per_image.tolist()
 
-    def known(self, start: int, rows: Tensor) -> Tensor | None:
+    def of(self, images: Sequence[int]) -> Targets:
+        return self if self.per_image is None else Targets(per_image=self.per_image[list(images)])
+
+    def known(self, rows: Tensor) -> Tensor | None:
         """The class whose clean score each image's search needs; None if it may be any."""
         if self.per_image is not None:
-            return self.per_image[start : start + int(rows[-1]) + 1].to(rows.device)[rows]
+            return self.per_image.to(rows.device)[rows]
         return None if self.rule else torch.zeros_like(rows)
 
-    def searches(
-        self, start: int, labels: Tensor, classes: int, generator: Generator
-    ) -> tuple[Tensor, Tensor]:
-        """For the images from `start` on: each search's image among them, and its target."""
+    def searches(self, labels: Tensor, classes: int, generator: Generator) -> tuple[Tensor, Tensor]:
+        """Each search's image, and its target."""
         images = torch.arange(len(labels), device=labels.device)
         if self.per_image is not None:
-            return images, self.per_image[start : start + len(labels)].to(labels.device)
+            return images, self.per_image.to(labels.device)
         if self.rule is None:
             return images, torch.full_like(labels, NONE)
         if self.rule == "random":

@@ -125,6 +125,10 @@ class ArchiveEvaluator(Evaluator):
         for name in _FLAGS:
             setattr(self, name, values[name])
 
+    def reconsider_limits(self) -> None:
+        if self.over and not self._is_over():
+            self.over = self.cut_off = False
+
     def _is_over(self) -> bool:
         out_of_time = self.generation == self.limits.generations or self.affordable(1) == 0
         return out_of_time or len(self.unfinished) == 0

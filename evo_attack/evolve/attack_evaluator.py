@@ -79,8 +79,11 @@ class AttackEvaluator(Evaluator):
         gradients: bool,
         find_starts: FindStarts,
         surrogates: Surrogates,
+        stops: Tensor | None = None,
     ) -> None:
+        """`stops`: per row, the queries at which a search ends before its budget does."""
         super().__init__(oracle, generator)
+        self._stops = stops
         self.threat, self.shrink, self.images, self.goals = threat, shrink, images, goals
         self._after_jpeg = AfterJpeg(threat, oracle.jpeg) if oracle.jpeg else None
         self.judged_by = self._after_jpeg or threat
@@ -378,9 +381,8 @@ class AttackEvaluator(Evaluator):
 
     def _can_go_on(self) -> Tensor:
         oracle = self.oracle
-        return oracle.spent < (
-            oracle.budget - self.reserve if oracle.left_in_run > self.reserve else 0
-        )
+        most = oracle.budget - self.reserve if oracle.left_in_run > self.reserve else 0
+        return oracle.spent < (most if self._stops is None else self._stops.clamp(max=most))
 
     def _rounds(self, images: int) -> int:
         return self.reserve

@@ -67,6 +67,13 @@ class Suite(NamedTuple):
     last: Sequence[Entry] = ()
     last_budget: int = 0
 
+    def searches(self, budget: int) -> list[tuple[Method, int]]:
+        """Each method that one image may get, with its budget."""
+        return [
+            (entry.method, self.last_budget if entry.last else budget)
+            for entry in (*self.entries, *self.last)
+        ]
+
     def with_surrogate(self) -> Suite:
         """Each method that can use one runs twice: first with it, and then without."""
         entries = []

@@ -159,9 +159,12 @@ class Oracle:
 
     @property
     def left_in_run(self) -> int:
-        if self._max_queries is None:
-            return UNLIMITED
-        return self._max_queries - self._sent + self._recorder.pending
+        """The answers that `max_queries` still allows, those that were paid for earlier too."""
+        return self._unsent + self._recorder.pending
+
+    @property
+    def _unsent(self) -> int:
+        return UNLIMITED if self._max_queries is None else max(self._max_queries - self._sent, 0)
 
     @property
     def left_in_budget(self) -> int:
@@ -231,31 +234,53 @@ class Oracle:
         image that matters beside the top ones, wide answers are condensed. Images that go `alone`
         get a call each.
         """
-        parts: list[Tensor] = []
         before = self.answered
-        done, batches = 0, self._session.batches_per_call
-        while done < len(images):
-            some = slice(done, done + (1 if alone else self.batch_size * batches))
-            try:
-                part = self._send(
-                    images[some], done, through, focus if focus is None else focus[some]
-                )
-            except (QueriesExhausted, ModelError) as error:
-                cause = (
-                    "a failed call" if isinstance(error, ModelError) else "cut off by max_queries"
-                )
-                self._overhead += Counter({cause: self.answered - before})
-                raise
-            if part is not None:
-                parts.append(part)
-                done += len(part)
-        outputs = torch.cat(parts) if len(parts) > 1 else parts[0]
+        try:
+            if known := self._recorder.replay(images, focus):
+                outputs = self._completed(known, images, focus, alone)
+            else:
+                outputs = self._fresh(images, through, focus, alone)
+        except (QueriesExhausted, ModelError) as error:
+            cause = "a failed call" if isinstance(error, ModelError) else "cut off by max_queries"
+            self._overhead += Counter({cause: self.answered - before})
+            raise
         if rows is None:
             self._spent[0] += len(images)
         else:
             self._spent.index_add_(0, rows, torch.ones_like(rows))
         self._kind.observe(outputs)
         return outputs
+
+    def _fresh(
+        self, images: Tensor, through: Through | None, focus: Tensor | None, alone: bool
+    ) -> Tensor:
+        parts: list[Tensor] = []
+        done, batches = 0, self._session.batches_per_call
+        while done < len(images):
+            some = slice(done, done + (1 if alone else self.batch_size * batches))
+            part = self._send(images[some], done, through, focus if focus is None else focus[some])
+            if part is not None:
+                parts.append(part)
+                done += len(part)
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _completed(
+        self, known: list[tuple[Tensor, Tensor]], images: Tensor, focus: Tensor | None, alone: bool
+    ) -> Tensor:
+        """The answers that were paid for earlier, with fresh ones for the other images."""
+        places, parts = [own for own, _ in known], []
+        for _, kept in known:
+            self._overhead[LOST] -= len(kept)
+            kept = self._as_rows(kept.to(self.device))
+            self._columns = self._columns or kept.shape[1]
+            whole = kept.shape[1] == self._columns
+            parts.append(kept if whole else expanded(kept, self._columns, self._top))
+        every = torch.arange(len(images), device="cpu")
+        if len(others := every[~torch.isin(every, torch.cat(places))]):
+            places.append(others)
+            focus = focus if focus is None else focus[others]
+            parts.append(self._fresh(images[others], None, focus, alone))
+        return torch.cat(parts)[torch.cat(places).argsort()]
 
     def aside(self, images: Tensor, cause: str) -> Tensor:
         """The model's numbers for images that belong to no search, counted as overhead."""
@@ -281,7 +306,7 @@ class Oracle:
 
     def _resend(self, count: int, cause: str) -> None:
         with self._resending:
-            if count > self.left_in_run:
+            if count > self._unsent:
                 raise QueriesExhausted
             self._sent += count
             self._overhead[cause] += count
@@ -291,15 +316,9 @@ class Oracle:
         self, batch: Tensor, start: int, through: Through | None, focus: Tensor | None
     ) -> Tensor | None:
         """One call to the model. None if it failed in a way that has now been put right."""
-        if (replayed := self._recorder.replay(batch)) is not None:
-            self._overhead[LOST] -= len(replayed)
-            replayed = self._as_rows(replayed)
-            self._columns = self._columns or replayed.shape[1]
-            whole = replayed.shape[1] == self._columns
-            return replayed if whole else expanded(replayed, self._columns, self._top)
         count = len(batch)
         padding = self._padding(count)
-        if count + padding > self.left_in_run:
+        if count + padding > self._unsent:
             raise QueriesExhausted
         if padding:
             self._overhead["padding"] += padding
@@ -323,7 +342,7 @@ class Oracle:
             outputs = expanded(kept, self._columns, self._top)
         elif not self.reads_classes and self._columns > MOST_JOURNALLED:
             kept = None
-        self._recorder.record(batch, outputs, kept)
+        self._recorder.record(batch, focus, outputs, kept)
         return outputs
 
     def _as_rows(self, outputs: Tensor) -> Tensor:

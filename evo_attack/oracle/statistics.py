@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 LOST = "repeats after an interruption"
+UNUSED = "earlier answers that a top-up could not use"
 LEARNING = "learning class names"
 
 
@@ -58,24 +59,30 @@ class Recorder:
 
     Attributes:
         sent: The images sent so far, by this oracle and by those that it succeeds.
-        pending: How many of their answers `replay` has yet to give.
     """
 
-    sent = pending = 0
+    sent = 0
+
+    @property
+    def pending(self) -> int:
+        """How many of their answers `replay` is yet expected to give."""
+        return 0
 
     def count(self, sent: int) -> None:
         """Called before the images go out."""
         self.sent = sent
 
-    def replay(self, images: Tensor) -> Tensor | None:
-        """Earlier outputs for the first few of these images, if there are any."""
-        return None
+    def replay(self, images: Tensor, focus: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+        """In parts on the CPU: the places of images that were paid for, and their outputs."""
+        return []
 
-    def record(self, images: Tensor, outputs: Tensor, kept: Tensor | None) -> None:
+    def record(
+        self, images: Tensor, focus: Tensor | None, outputs: Tensor, kept: Tensor | None
+    ) -> None:
         """Told of every fresh answer, and of the form in which `replay` is to give it back."""
 
     def flush(self) -> None:
-        """The work is about to stop unfinished."""
+        """The work is about to stop, and may go on later."""
 
-    def remove(self) -> None:
+    def close(self, keep_answers: bool = False) -> None:
         """The work's result has been saved."""

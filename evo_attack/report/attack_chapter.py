@@ -2,36 +2,33 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
-from evo_attack.data.pictures import open_picture
 from evo_attack.methods.stored import restored
-from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
+from evo_attack.report.examples import example, examples_that_fit
+from evo_attack.report.parts import Chapter, Picture, Section
 from evo_attack.results import plots
 from evo_attack.results.attack import Status
+from evo_attack.results.audit_wording import amount
+from evo_attack.results.before_after import steps_down
 from evo_attack.results.commands import command
 from evo_attack.results.formatting import (
-    captions,
     classes_covered,
     conditions,
-    median_distance,
+    interval_text,
     query_rows,
     share,
+    target_matrix,
     wilson_interval,
     within,
 )
+from evo_attack.results.seeds import SPREAD_COLUMNS, across_seeds, spread_rows, worst_case_in_words
 from evo_attack.storage.folder import RunFolder
+from evo_attack.storage.loading import read_result
 
-MOST_EXAMPLES, MOST_CLASSES = 12, 30
-MEASURES = {
-    "pixel": "Pixels changed",
-    "linf": "Largest change, in 8-bit levels",
-    "l2": "Euclidean length of the change",
-    "patch": "Side of the patch",
-}
+MOST_CLASSES, MOST_IN_A_MATRIX, MOST_CURVES = 30, 20, 8
 Row = dict[str, str]
 
 
@@ -50,7 +47,9 @@ def attack_chapter(folder: RunFolder) -> Chapter:
         "not fooled by a sound search. A larger budget or another method may fool more.",
     ]
     if summary["fooled"]:
-        verdict[1] += f" A success took a median of {summary['median_queries_to_fool']:,.0f}."
+        verdict[1] += (
+            f" Half of the successes took at most {summary['median_queries_to_fool']:,.0f} queries."
+        )
     if summary["surrogates"]:
         verdict[1] += f" The attacker had {' and '.join(summary['surrogates'])} to practise on."
     if summary["inconclusive"]:
@@ -75,38 +74,47 @@ def attack_chapter(folder: RunFolder) -> Chapter:
         per_class(
             [(row["label_name"], bool(row["adversarial"])) for row in attacked], "Results per class"
         ),
-        Section(
-            "Gallery",
-            cards=[example(folder, row, f"Image {row['name']}") for row in fooled[:MOST_EXAMPLES]],
-        ),
+        *([by_target(attacked)] if record["settings"]["target"] == "all" else []),
+        gallery(folder, rows, record["images"]["shape"]),
     ]
     if record["method"].get("shrink") and summary["fooled"]:
-        measure = MEASURES.get(threat := restored(record["method"]).threat.name, threat)
-        verdict.insert(2, f"{measure}, at its least: {median_distance(summary)}.")
-        sections.insert(0, least_distances(fooled, summary, measure))
+        family, median = restored(record["method"]).threat.name, summary["median_distance"]
+        verdict.insert(
+            2,
+            "No change within the bound was found to fool half of them."
+            if median is None
+            else f"A change of {amount(family, median)} fools half of them.",
+        )
+        sections.insert(0, least_distances(fooled, summary, family))
     title = f"Attack: {summary['threat']}"
     return Chapter(title, verdict, summary["notes"], sections, [attack_command(record)])
 
 
-def least_distances(fooled: list[Row], summary: dict[str, Any], measure: str) -> Section:
+def least_distances(fooled: list[Row], summary: dict[str, Any], family: str) -> Section:
     """With several targets, an image's distance is that to the nearest."""
     least: dict[str, float] = {}
     for row in fooled:
         least[row["index"]] = min(float(row["distance"]), least.get(row["index"], math.inf))
-    plot = plots.accuracy_against_bound(
-        list(least.values()), summary["robust"], summary["judged"], measure
-    )
+    falls = [*least.values(), *[math.inf] * summary["robust"]]
+    lines = {"robust accuracy, at most": steps_down(falls + [0] * (summary["judged"] - len(falls)))}
+    plot = plots.overlaid({"axis": family, "threat": "", "lines": lines})
     charts = [Picture.of_plot(plot, "Robust accuracy against the bound")]
     text = "Each search went on after its first success, towards the smallest change that fools."
     if summary["median_distance"] is not None:
+        measure = plots.MEASURES.get(family, family)
         plot = plots.distance_against_queries(summary["distance_by_queries"], measure)
         charts.append(Picture.of_plot(plot, "Distance against queries"))
     return Section("The least change", text, plots=charts)
 
 
-def attack_command(record: dict[str, Any]) -> str:
-    method = record["method"]
-    return command(method["name"], [record["model"]], record["images"], method, record["settings"])
+def attack_command(record: dict[str, Any], runs: int = 1) -> str:
+    """One of several runs has the first one's images, so only they all repeat it."""
+    method, images, settings = record["method"], record["images"], record["settings"]
+    seed = images.get("seed", settings["seed"]) if images["limit"] else settings["seed"]
+    if (runs := max(runs, settings["seed"] - seed + 1)) > 1:
+        most = settings["max_queries"]
+        settings = settings | {"seed": seed, "runs": runs, "max_queries": most and most * runs}
+    return command(method["name"], [record["model"]], images, method, settings)
 
 
 def on_clean_images(name: str, figures: dict[str, Any], total: int, run: dict[str, Any]) -> str:
@@ -159,19 +167,54 @@ def per_class(outcomes: list[tuple[str, bool]], heading: str) -> Section:
     )
 
 
-def example(folder: RunFolder, row: Row, heading: str) -> Card:
-    original, changed = (open_picture(folder.file(row[key])) for key in ("original", "adversarial"))
-    difference = np.asarray(changed, float) - np.asarray(original)
-    gain = 127 / max(np.abs(difference).max(), 1)
-    magnified = Image.fromarray(np.rint(128 + gain * difference).astype(np.uint8))
-    before, after = captions(row)
-    return Card(
-        f"{heading}, {int(row['queries']):,} queries",
-        [
-            Picture.of(original, before),
-            Picture.of(changed, after),
-            Picture.of(
-                magnified, f"change \N{MULTIPLICATION SIGN}{gain:.0f}" if gain >= 1.5 else "change"
-            ),
-        ],
+def gallery(folder: RunFolder, rows: list[Row], shape: list[int]) -> Section:
+    cards = [
+        example(folder, row, f"Image {row['name']}, after {int(row['queries']):,} queries")
+        for row in [row for row in rows if row["adversarial"]][: examples_that_fit(shape)]
+    ]
+    return Section("Gallery", cards=cards)
+
+
+def by_target(attacked: list[Row]) -> Section:
+    columns, *lines = target_matrix(attacked, MOST_IN_A_MATRIX)
+    text = "The share (%) of each true class's images that were sent to each target."
+    if len({row["target"] for row in attacked}) > MOST_IN_A_MATRIX:
+        text += f" Only the {MOST_IN_A_MATRIX} of each with the most successes are shown."
+    return Section("From class to class", text, columns, lines, is_matrix=True)
+
+
+def attack_seeds_chapter(runs: Sequence[RunFolder]) -> Chapter:
+    """One chapter for runs that differ only in their seed."""
+    record, tables = runs[0].record(), [run.rows() for run in runs]
+    summary = across_seeds([read_result(run) for run in runs])
+    first, seeds = summary["runs"][0], summary["seeds"]
+    verdict = [on_clean_images(record["model"]["name"], first, first["answered"], first)]
+    if rate := summary["spread"].get("success_rate"):
+        interval = f", with a 95% interval of {interval_text(rate['interval'])}" * (len(runs) > 1)
+        verdict.append(
+            f"Under {first['threat']}{conditions(first)}, a run fools {rate['mean']:.1%} of the "
+            f"attacked images on average{interval}."
+        )
+    curves = {
+        f"seed {seed}": curve(rows, own)
+        for seed, rows, own in islice(zip(seeds, tables, summary["runs"], strict=True), MOST_CURVES)
+    }
+    plot = Picture.of_plot(plots.success_against_queries(curves), "Success against queries")
+    meaning = "The intervals show what the seed alone changes, since all runs had the same images."
+    each = [
+        (seed, share(own["fooled"], own["attacked"]), f"{own['total_queries']:,}")
+        for seed, own in zip(seeds, summary["runs"], strict=True)
+    ]
+    attacked = [row for rows in tables for row in rows if is_attacked(row)]
+    sections = [
+        Section("Across the seeds", meaning, SPREAD_COLUMNS, spread_rows(summary)),
+        Section("The runs", "", ("Seed", "Fooled", "Queries"), each, [plot]),
+        *([by_target(attacked)] if record["settings"]["target"] == "all" else []),
+        gallery(runs[0], tables[0], record["images"]["shape"]),
+    ]
+    counted_up = seeds == list(range(seeds[0], seeds[0] + len(seeds)))
+    commands = [attack_command(record, len(runs))] * (counted_up and not record["needs_python"])
+    title = f"Attack: {first['threat']}, in {len(runs)} runs"
+    return Chapter(
+        title, [*verdict, worst_case_in_words(summary)], summary["notes"], sections, commands
     )

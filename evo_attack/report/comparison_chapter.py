@@ -4,26 +4,29 @@ from collections.abc import Iterator
 from typing import Any
 
 from evo_attack.report.attack_chapter import (
-    MOST_EXAMPLES,
     Row,
     attack_command,
     curve,
-    example,
     is_attacked,
     on_clean_images,
     per_class,
 )
-from evo_attack.report.parts import Card, Chapter, Picture, Section, interval_text
+from evo_attack.report.changes import before_and_after_sections
+from evo_attack.report.examples import example, examples_that_fit
+from evo_attack.report.parts import Card, Chapter, Picture, Section
 from evo_attack.results import plots
+from evo_attack.results.before_after import changes_in_words, first_to_others
 from evo_attack.results.commands import command
 from evo_attack.results.formatting import (
     conditions,
     fooled_by_each,
+    interval_text,
     query_rows,
     share,
     within,
 )
 from evo_attack.storage.folder import RunFolder
+from evo_attack.storage.loading import read_result
 
 MOST_PLOTS = 24
 _WORST_COLUMNS = ("Threat", "Robust", "Inconclusive", "Fooled", "95% interval")
@@ -49,6 +52,9 @@ def comparison_chapter(folder: RunFolder) -> Chapter:
     if summary["total_queries"] is not None:  # which format 1 did not save
         sections.append(Section("Cost", columns=("Measure", "Value"), rows=query_rows(summary)))
     verdict = list(_verdict(summary, models, budget))
+    if len(models) > 1 and (changes := first_to_others(read_result(folder).trials)):
+        verdict = [*changes_in_words(changes.rows), *verdict]
+        sections = [*before_and_after_sections(changes.rows, changes.curves), *sections]
     findings = summary["findings"] + summary["notes"]
     return Chapter("Black-box against white-box", verdict, findings, sections, _repeat(folder))
 
@@ -91,6 +97,7 @@ def _details(
     charts: list[Picture] = []
     cards: list[Card] = []
     classes: list[Section] = []
+    room = max(examples_that_fit(folder.record()["images"]["shape"]) // models, 1)
     for case in cases[: max(1, MOST_PLOTS // models)]:
         threat = case["threat"]
         ran = [trial for trial in trials if trial["threat"] == threat]
@@ -107,7 +114,7 @@ def _details(
         ]
         for trial, run, rows in zip(ran, runs, tables, strict=True):
             fooled = [row for row in rows if row["adversarial"]]
-            if fooled and trial["sees"] != "gradients" and len(cards) < MOST_EXAMPLES // models:
+            if fooled and trial["sees"] != "gradients" and len(cards) < room:
                 cards.append(
                     example(run, fooled[len(cards) % len(fooled)], f"{threat}, {trial['method']}")
                 )
@@ -123,42 +130,29 @@ def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
     for model in models:
         own = [case for case in cases if case["model"] == model]
         yield on_clean_images(model, own[0], own[0]["images"], summary)
-        for case in own:
-            ways = (
-                ("with gradients", "gradients"),
-                (f"{budget} with a surrogate", "surrogate"),
-                (budget, "queries"),
-                ("by labels alone", "labels"),
-            )
-            counts = [
-                f"{count:,} {way}"
-                for way, view in ways
-                if (count := case[f"fooled_with_{view}"]) is not None
-            ]
-            yield (
-                f"Under {case['threat']}, of {case['attacked']:,} images an attacker fools "
-                f"{', '.join(counts)}."
-                + (
-                    f" The last search fools {more:,} more."
-                    if (more := case["fooled_last"])
-                    else ""
-                )
-                + (f" {case['inconclusive']:,} are inconclusive." if case["inconclusive"] else "")
-            )
-    if last_budget := summary["last_budget"]:
-        yield f"The survivors of all methods got a last search of {last_budget:,} queries each."
-    baseline = {case["threat"]: case for case in cases if case["model"] == models[0]}
-    for model in models[1:]:
-        changes = [
-            f"{baseline[case['threat']]['robust_accuracy']:.0%} to "
-            f"{case['robust_accuracy']:.0%} under {case['threat']}"
-            for case in cases
-            if case["model"] == model and case["threat"] in baseline and case["judged"]
-        ]
-        yield (
-            f"From {models[0]} to {model}, robust accuracy at this budget goes from "
-            f"{', '.join(changes)}."
-        )
+        if len(models) == 1:  # or else the table of before and after says it better
+            yield from map(_in_words, own)
+    yield f"Each method had to succeed {budget} per image." + (
+        f" The survivors of all methods got a last search of {last:,} queries each."
+        if (last := summary["last_budget"])
+        else ""
+    )
+
+
+def _in_words(case: Line) -> str:
+    ways = {"gradients": "with gradients", "surrogate": "with a surrogate"}
+    ways |= {"queries": "by queries", "labels": "by labels alone"}
+    counts = [
+        f"{count:,} {way}"
+        for view, way in ways.items()
+        if (count := case[f"fooled_with_{view}"]) is not None
+    ]
+    counts += [f"{case['fooled_last']:,} only in the last search"] if case["fooled_last"] else []
+    text = f"Under {case['threat']}, {case['fooled']:,} of {case['attacked']:,} images were fooled"
+    text += f" ({', '.join(counts)})." if case["fooled"] else "."
+    return text + f" Another {case['inconclusive']:,} cannot be judged." * bool(
+        case["inconclusive"]
+    )
 
 
 def _worst_row(case: Line, fooled: dict[str, str]) -> list[str]:

@@ -112,7 +112,7 @@ def _gallery(
     tiles = [(_displayed(run, row), (row["class_name"], _caption(row))) for run, row in found]
     title = f"{record['model']['name']} on {_kind(record)}"
     save_sheet(folder.file("gallery.png"), title, tiles, 5 if len(tiles) <= 30 else 10)
-    cards = [Card(name, [Picture.of(tile, sure, DISPLAY_SIDE)]) for tile, (name, sure) in tiles]
+    cards = [Card(name, [Picture.of(tile, sure)]) for tile, (name, sure) in tiles]
     return Section(heading, text.strip(), cards=cards)
 
 

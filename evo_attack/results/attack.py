@@ -56,6 +56,7 @@ class Detail(StrEnum):
     CLOSING_IN = "the search was still closing in"
     TIED = "tied scores hid whether it was fooled"
     COMPRESSED = "JPEG left too little of the bound"
+    LEFT_TO_OTHERS = "another search had settled the image"
     ONE_CLASS = "the model gives every image one class"
 
     CUT_OFF = "max_queries ran out"
@@ -148,6 +149,14 @@ class Rows:
                 for name in ("confidence", "distance", "distortion", "first_success")
             },
         }
+
+    def taken(self, places: Tensor) -> Rows:
+        chosen, columns = places.tolist(), dict[str, Any]()
+        for column in fields(Rows):
+            values = getattr(self, column.name)
+            is_tensor = isinstance(values, Tensor)
+            columns[column.name] = values[places] if is_tensor else [values[at] for at in chosen]
+        return Rows(**columns)
 
     @classmethod
     def joined(cls, parts: Sequence[Rows], **others: Any) -> Self:
@@ -288,6 +297,19 @@ class Result(Rows, BaseResult):
             return None
         marks = sorted({round(budget ** (step / _MARKS)) for step in range(1, _MARKS + 1)})
         return [[mark, self._median_distance(mark)] for mark in marks]
+
+    def success_by_target(self) -> Tensor:
+        """The share of the attacked rows that were fooled, from each true class to each target.
+
+        Returns:
+            float (classes, classes), with NaN for a pair that no search had.
+        """
+        aimed, count = self.attacked & (self.targets != NONE), len(self.classes.names)
+        pairs = self.labels[aimed] * count + self.targets[aimed]
+        fooled, attacked = (
+            own.bincount(minlength=count**2) for own in (pairs[self.success[aimed]], pairs)
+        )
+        return (fooled / attacked).view(count, count)
 
     def conditions(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("criterion", "reads_classes", "mask")}

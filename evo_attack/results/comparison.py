@@ -90,6 +90,20 @@ class Trial:
         }
 
 
+def ended_so(index: Tensor, trials: list[Trial], outcome: Status | Detail) -> Tensor:
+    """For each image of `index`, whether any of these trials had that outcome."""
+    found = [
+        result.index[
+            result.has_status(outcome)
+            if isinstance(outcome, Status)
+            else result.has_detail(outcome)
+        ]
+        for trial in trials
+        if (result := trial.result)
+    ]
+    return torch.isin(index, torch.cat([index[:0], *found]))
+
+
 @dataclass(frozen=True, eq=False)
 class WorstCase:
     """The trials that ran for one model and threat. An image is fooled if any of them fooled it.
@@ -119,18 +133,7 @@ class WorstCase:
         return self.where(chosen, Status.FOOLED) if chosen else None
 
     def where(self, trials: list[Trial], outcome: Status | Detail) -> Tensor:
-        """Per image, whether any of these trials ended so."""
-        index = self.results[0].index
-        found = [
-            result.index[
-                result.has_status(outcome)
-                if isinstance(outcome, Status)
-                else result.has_detail(outcome)
-            ]
-            for trial in trials
-            if (result := trial.result)
-        ]
-        return torch.isin(index, torch.cat([index[:0], *found]))
+        return ended_so(self.results[0].index, trials, outcome)
 
     def survivors(self) -> Tensor:
         beaten = (Status.FOOLED, Status.ALREADY_WRONG)
@@ -160,6 +163,7 @@ class WorstCase:
         robust, judged = counts[Status.BUDGET_SPENT], figures["judged"]
         groups = {name: [name] for name in ("gradients", "surrogate", "queries", "labels")}
         groups["queries"] = ["scores", "labels"]
+        only_last = self.where(self.last, Status.FOOLED) & ~self.where(self.trials, Status.FOOLED)
         by_group = {name: self.fooled(*sees) for name, sees in groups.items()}
         return {
             "model": self.first.model,
@@ -173,7 +177,7 @@ class WorstCase:
                 f"fooled_with_{name}": None if s is None else int(s.sum())
                 for name, s in by_group.items()
             },
-            "fooled_last": int(self.where(self.last, Status.FOOLED).sum()) if self.last else None,
+            "fooled_last": int(only_last.sum()) if self.last else None,
             "fooled": fooled,
             "success_interval": wilson_interval(fooled, attacked),
             "judged": judged,

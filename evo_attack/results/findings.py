@@ -1,12 +1,12 @@
 """The checks on a comparison that Carlini et al. (2019) ask for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from torch import Tensor
 
 from evo_attack.methods.with_gradients import FGSM, PGD
-from evo_attack.results.attack import Detail, Status
+from evo_attack.results.attack import Detail, Result, Status
 from evo_attack.results.base import Note
 from evo_attack.results.comparison import Trial, WorstCase, worst_cases
 
@@ -29,7 +29,7 @@ def find_faults(trials: list[Trial]) -> list[Note]:
             *_masked_gradients(own),
             *_one_step_wins(own),
             *_bound_does_not_help(own),
-            *_about_the_model(own),
+            *about_the_model(t.result for c in own for t in c.trials + c.last if t.result),
             *_without_evidence(own),
         ]
         findings += [Note(f"{model}: {finding}", finding.code) for finding in dict.fromkeys(found)]
@@ -46,7 +46,11 @@ def find_faults(trials: list[Trial]) -> list[Note]:
 
 def _clearly_more(ahead: Tensor, behind: Tensor, case: WorstCase) -> bool:
     lead = int(ahead.sum()) - int(behind.sum())
-    return lead >= max(_LEAST_IMAGES, _LEAST_SHARE * int(case.results[0].attacked.sum()))
+    return clearly_many(lead, int(case.results[0].attacked.sum()))
+
+
+def clearly_many(images: int, attacked: int) -> bool:
+    return images >= max(_LEAST_IMAGES, _LEAST_SHARE * attacked)
 
 
 def _masked_gradients(cases: list[WorstCase]) -> Iterator[Note]:
@@ -123,8 +127,8 @@ def _without_evidence(cases: list[WorstCase]) -> Iterator[Note]:
             )
 
 
-def _about_the_model(cases: list[WorstCase]) -> Iterator[Note]:
-    for result in filter(None, (t.result for case in cases for t in case.trials + case.last)):
+def about_the_model(results: Iterable[Result]) -> Iterator[Note]:
+    for result in results:
         if result.fault:
             yield result.fault
         yield from (Note(_BY_NOTE[n.code], n.code) for n in result.notes if n.code in _BY_NOTE)

@@ -1,7 +1,8 @@
 """Numbers as the terminal, the pictures and the reports write them."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 NOT_AVAILABLE = "not available"
@@ -46,13 +47,13 @@ def conditions(figures: Mapping[str, Any]) -> str:
     return mask + (f", aiming at {figures['criterion']}" if figures["criterion"] else "")
 
 
-def classes_covered(figures: Mapping[str, Any]) -> str:
+def classes_covered(figures: Mapping[str, Any], names: bool = True) -> str:
     """The true classes of the attacked images."""
-    names, total = figures["classes_covered"], figures["classes"]
-    if len(names) == total:
+    covered, total = figures["classes_covered"], figures["classes"]
+    if len(covered) == total:
         return f"all {total:,} classes"
-    named = f" ({', '.join(names)})" if 0 < len(names) <= MOST_CLASSES_NAMED else ""
-    return f"{len(names):,} of {total:,} classes{named}"
+    named = f" ({', '.join(covered)})" if names and 0 < len(covered) <= MOST_CLASSES_NAMED else ""
+    return f"{len(covered):,} of {total:,} classes{named}"
 
 
 def clean_accuracy(figures: Mapping[str, Any], total: int) -> str:
@@ -74,6 +75,28 @@ def query_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
+def target_matrix(rows: Iterable[Mapping[str, Any]], most: int) -> list[list[str]]:
+    """From the attacked rows of a table: the headings, and for each true class the percentages.
+
+    It keeps the `most` true classes and targets that were fooled most often.
+    """
+    attacked, fooled = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
+    names, totals = dict[int, str](), (Counter[int](), Counter[int]())
+    for row in rows:
+        pair, success = (int(row["label"]), int(row["target"])), row["status"] == "fooled"
+        names.update(zip(pair, (row["label_name"], row["target_name"]), strict=True))
+        attacked[pair], fooled[pair] = attacked[pair] + 1, fooled[pair] + success
+        for total, number in zip(totals, pair, strict=True):
+            total[number] += success
+    labels, targets = (sorted(number for number, _ in total.most_common(most)) for total in totals)
+
+    def rate(pair: tuple[int, int]) -> str:
+        return f"{100 * fooled[pair] / attacked[pair]:.0f}" if pair in attacked else ""
+
+    lines = [[names[label], *(rate((label, target)) for target in targets)] for label in labels]
+    return [["From", *(names[target] for target in targets)], *lines]
+
+
 def also_fool(replay: Mapping[str, Any]) -> str:
     after = f" after JPEG at quality {replay['jpeg']}" if replay["jpeg"] else ""
     return f"also fool {replay['model']}{after}"
@@ -87,6 +110,10 @@ def wilson_interval(successes: int, trials: int) -> list[float] | None:
     centre = successes + z * z / 2
     spread = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)
     return [min(max((centre + sign * spread) / (trials + z * z), 0.0), 1.0) for sign in (-1, 1)]
+
+
+def interval_text(interval: Sequence[float] | None) -> str:
+    return f"{interval[0]:.1%} to {interval[1]:.1%}" if interval else ""
 
 
 def captions(row: Mapping[str, str]) -> tuple[str, str]:

@@ -6,6 +6,7 @@ Matplotlib is slow to import, so results import this module only when they are a
 import io
 import math
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,13 @@ from matplotlib.figure import Figure
 from evo_attack.results.formatting import wilson_interval
 
 Lines = Sequence[Mapping[str, Any]]
+MEASURES = {
+    "queries": "Queries per image",
+    "pixel": "Pixels changed",
+    "linf": "Largest change, in 8-bit levels",
+    "l2": "Euclidean length of the change",
+    "patch": "Side of the patch",
+}
 
 
 class Plot(Figure):
@@ -27,8 +35,8 @@ class Plot(Figure):
         return file.getvalue()
 
 
-def _start(across: str, up: str, title: str = "") -> tuple[Plot, Axes]:
-    plot = Plot(figsize=(5.4, 3.7))
+def _start(across: str, up: str, title: str = "", height: float = 3.7) -> tuple[Plot, Axes]:
+    plot = Plot(figsize=(5.4, height))
     plot.set_layout_engine("none")  # margins are fixed, since fitting them draws everything twice
     axes = plot.subplots()
     axes.set(xlabel=across, ylabel=up)
@@ -40,11 +48,12 @@ def _start(across: str, up: str, title: str = "") -> tuple[Plot, Axes]:
 
 def _finish(plot: Plot, axes: Axes, left: float = 0.13) -> Plot:
     # Labels are passed on by hand, since a legend drops those that start with an underscore.
-    shown = [artist for artist in (*axes.lines, *axes.collections) if artist.get_gid()]
+    shown = [own for own in (*axes.lines, *axes.collections, *axes.patches) if own.get_gid()]
     labels = [_literal(artist.get_gid() or "") for artist in shown]
     columns = 2 if max(map(len, labels)) <= 30 else 1
     plot.legend(shown, labels, frameon=False, fontsize=9, loc="lower center", ncols=columns)
-    plot.subplots_adjust(left, 0.2 + 0.052 * math.ceil(len(labels) / columns), 0.96, 0.92)
+    below, height = 0.74 + 0.19 * math.ceil(len(labels) / columns), plot.get_figheight()
+    plot.subplots_adjust(left, below / height, 0.96, 1 - 0.3 / height)
     axes.minorticks_off()
     for artist in shown:
         artist.set_gid("")
@@ -79,11 +88,8 @@ def success_against_queries(curves: Mapping[str, Curve], title: str = "") -> Plo
             axes.step(marks[partial], rates[partial], ":", where="post", color=line.get_color())
     if any(curve.least_budget < curve.budget for curve in curves.values()):
         axes.plot([], [], ":", color="grey", gid="some searches were cut off")
-    budget = max(curve.budget for curve in curves.values())
-    axes.set(xscale="log", ylim=(-2, 102))
-    if budget < 10:  # too few for a second power of ten
-        axes.set_xticks(range(1, budget + 2))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    _count_queries(axes, max(curve.budget for curve in curves.values()))
+    axes.set_ylim(-2, 102)
     return _finish(plot, axes)
 
 
@@ -97,42 +103,73 @@ def distance_against_queries(points: Sequence[Sequence[Any]], measure: str) -> P
     return _finish(plot, axes)
 
 
-def accuracy_against_bound(
-    distances: Sequence[float], held: int, judged: int, measure: str
-) -> Plot:
-    """`distances` are those of the images that were fooled, and `held` more were robust."""
-    plot, axes = _start(measure, "Right, and not fooled (%)")
-    bounds = np.concatenate([[0], np.sort(distances)])
-    rates = 100 * (held + len(distances) - np.arange(len(bounds))) / judged
-    axes.step(bounds, rates, where="post", gid="robust accuracy, at most")
-    axes.set(xlim=(0, None), ylim=(-2, 102))
+def overlaid(curve: Mapping[str, Any]) -> Plot:
+    """Robust accuracy against the queries, or against the bound of a kind of threat."""
+    axis = curve["axis"]
+    plot, axes = _start(MEASURES.get(axis, axis), "Right, and not fooled (%)", curve["threat"])
+    end = max(points[-1][0] for points in curve["lines"].values())
+    for (name, points), style in zip(curve["lines"].items(), cycle(["-", "--", "-.", ":"])):
+        marks, shares = np.array(
+            [*points, [points[-1][0] if axis == "queries" else end * 1.05, points[-1][1]]]
+        ).T
+        marks = marks.clip(min=1) if axis == "queries" else marks
+        axes.step(marks, 100 * shares, style, where="post", gid=name)
+    if axis == "queries":
+        _count_queries(axes, end)
+    else:
+        axes.set_xlim(0, None)
+        axes.locator_params(axis="x", integer=axis in ("pixel", "linf", "patch"))
+    axes.set_ylim(-2, 102)
     return _finish(plot, axes)
+
+
+def _count_queries(axes: Axes, most: float) -> None:
+    axes.set_xscale("log")
+    if most < 10:  # too few for a second power of ten
+        axes.set_xticks(range(1, int(most) + 2))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
 
 
 def success_against_bound(cases: Lines) -> Plot:
-    """From a comparison's worst cases. A line joins the bounds of one model and kind of threat."""
-    plot, axes = _start("", "Fooled (%)")
-    groups = [(case["model"], case["family"]) for case in cases]
-    breaks = [place for place in range(1, len(cases)) if groups[place] != groups[place - 1]]
-    places = np.insert(np.arange(len(cases), dtype=float), breaks, np.nan)
-    # Markers of several sizes, so that equal rates all show.
-    views = [("gradients", "with gradients", 11), ("queries", "by queries", 7.5)]
-    views.append(("labels", "by labels alone", 4))
-    if any(case["fooled_with_surrogate"] is not None for case in cases):
-        views.insert(1, ("surrogate", "with a surrogate", 9.3))
-    for view, name, size in views:
+    """From a comparison's worst cases: a bar for each kind of attacker that was run."""
+    names = {"gradients": "with gradients", "surrogate": "with a surrogate"}
+    names |= {"queries": "by queries", "labels": "by labels alone"}
+    ran = [view for view in names if any(case[f"fooled_with_{view}"] is not None for case in cases)]
+    plot, axes = _start_bars(cases, "Fooled (%)", 0.1 + 0.13 * len(ran))
+    for place, view in enumerate(ran):
         fooled = np.array([case[f"fooled_with_{view}"] for case in cases], dtype=float)
         rates = 100 * fooled / [max(case["attacked"], 1) for case in cases]
-        axes.plot(places, np.insert(rates, breaks, np.nan), marker="o", markersize=size, gid=name)
-    ticks = [case["threat"].replace(" ", "\n", 1) for case in cases]
-    if len({case["model"] for case in cases}) > 1:
-        ticks = [
-            f"{tick}\n{_literal(case['model'][-10:])}"
-            for tick, case in zip(ticks, cases, strict=True)
+        rows = np.arange(len(cases)) + 0.8 * ((place + 0.5) / len(ran) - 0.5)
+        colour, known = f"C{list(names).index(view)}", ~np.isnan(rates)
+        bars = axes.barh(rows[known], rates[known], 0.75 / len(ran), color=colour)
+        axes.bar_label(bars, fmt="{:.0f}", padding=2, fontsize=8)
+        bars[0].set_gid(names[view])
+    return _finish(plot, axes, left=0.27)
+
+
+def robust_against_threats(cases: Lines) -> Plot:
+    plot, axes = _start_bars(cases, "Images (%)", 0.38)
+    parts = {"robust": "#2a7d46", "inconclusive": "#e0a030", "errors": "black", "fooled": "#d6604d"}
+    before = np.zeros(len(cases))
+    for key, colour in (parts | {"wrong to begin with": "#c9d0d9"}).items():
+        counts = [
+            case[key] if key in parts else case["judged"] - case["attacked"] for case in cases
         ]
-    axes.set_xticks(range(len(cases)), ticks, fontsize=9)
-    axes.set(ylim=(-4, 104), xlim=(-0.5, len(cases) - 0.5))
-    return _finish(plot, axes)
+        if any(counts):
+            rates = 100 * np.array(counts) / cases[0]["judged"]
+            axes.barh(range(len(cases)), rates, 0.7, before, color=colour)[0].set_gid(key)
+            before = before + rates
+    return _finish(plot, axes, left=0.27)
+
+
+def _start_bars(cases: Lines, across: str, inches_each: float) -> tuple[Plot, Axes]:
+    plot, axes = _start(across, "", height=max(1.5 + inches_each * len(cases), 2.2))
+    several = len({case["model"] for case in cases}) > 1
+    ticks = [case["threat"][:18] + f"\n{case['model'][-18:]}" * several for case in cases]
+    axes.set_yticks(range(len(cases)), list(map(_literal, ticks)), fontsize=9)
+    axes.set(xlim=(0, 108), ylim=(len(cases) - 0.5, -0.5), axisbelow=True)
+    axes.grid(visible=False, axis="y")
+    return plot, axes
 
 
 def success_against_area(curve: Lines) -> Plot:

@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any
 
 import torch
@@ -42,7 +42,8 @@ class FinishedUnit(Rows):
     """With its uint8 images on the CPU. A unit that has a `failure` may lack rows.
 
     Attributes:
-        files: If images go to the model as JPEG, each row's success as it was sent.
+        files: For each row, any file that its success already is: a JPEG that was sent, or the
+            picture from before a top-up.
         unlisted: By row, the name of a predicted class that the model's list lacks.
     """
 
@@ -64,7 +65,7 @@ class AttackStore:
         self._suffix = "jpg" if model.jpeg else "png"
         self.units = self.fooled = self._table_bytes = self._table_checksum = 0
         self.stats, self.accuracy, self.history = QueryStats(), Accuracy(), Logbook()
-        self._parts: list[Rows] = []
+        self.parts: list[Rows] = []
         self._images: list[Tensor] | None = [] if folder is None or source.in_memory else None
         self._table_is_outdated = False
 
@@ -74,12 +75,7 @@ class AttackStore:
             return
         for tensors, values in saved_units(folder):
             stats = QueryStats(**values["tally"])
-            columns: dict[str, Any] = {"first_success": tensors["queries"], **tensors}
-            columns["trail"] = trail_of(columns)
-            columns.pop("trail_lengths", None)
-            rows = Rows(
-                **columns, status=list(map(Status, values["status"])), detail=values["detail"]
-            )
+            rows = restored_rows(tensors, values)
             if "first_success" not in tensors:
                 rows = verdicts.of_format_1(rows, method, budget, stats.varies)
                 self._table_is_outdated = True
@@ -124,13 +120,14 @@ class AttackStore:
             self._images.append(unit.adversarial)
         if self._folder is not None:
             lines = table_rows(unit, self._source, self.classes, self._suffix)
-            own = (unit.index - unit.index[0]).tolist()
-            successes = unit.files or unit.adversarial
-            append_to_table(self._folder, lines, [originals[at] for at in own], successes)
+            places, own = unit.index.unique(return_inverse=True)
+            files = zip_longest(unit.files, unit.adversarial)
+            successes = [file or image for file, image in files]
+            append_to_table(self._folder, lines, list(originals[own]), successes)
             if not unit.failure:
                 # Successes have their pictures. With these, the folder alone gives `adversarial`.
-                places = unit.index[~unit.success].unique()
-                kept = {"places": places, "images": originals[places - unit.index[0]]}
+                left = own[~unit.success].unique()
+                kept = {"places": places[left], "images": originals[left]}
                 unfooled(self._folder, self.units).save(kept, {})
                 self._save(self._folder, unit, lines)
         if not unit.failure:
@@ -149,10 +146,8 @@ class AttackStore:
             table.seek(self._table_bytes)
             self._table_checksum = zlib.crc32(table.read(), self._table_checksum)
             self._table_bytes = table.tell()
-        columns = {column.name: getattr(unit, column.name) for column in fields(Rows)}
-        columns["trail"] = torch.cat(unit.trail)
-        columns["trail_lengths"] = unit.index.new_tensor(list(map(len, unit.trail)))
-        values = {name: columns.pop(name) for name in ("status", "detail")} | {
+        columns, values = saved_rows(unit)
+        values |= {
             "history": list(unit.history),
             "unlisted": list(unit.unlisted.values()),
             "tally": asdict(unit.stats),
@@ -164,12 +159,19 @@ class AttackStore:
 
     @property
     def rows(self) -> Rows:
-        """With each image's place in the source as its `index`."""
-        return Rows.joined(self._parts)
+        """With each image's place in the source as its `index`, and in that order."""
+        return Rows.joined(self.parts).taken(self._order)
+
+    @property
+    def _order(self) -> Tensor:
+        """The units of a top-up have images from between those of the earlier ones."""
+        return torch.cat([part.index for part in self.parts]).argsort(stable=True)
 
     def close_table(self, rows: Rows) -> None:
         """Write the table again if the whole run's verdicts are not those of its units."""
-        if self._folder and (self._table_is_outdated or rows.status != self.rows.status):
+        appended = Rows.joined(self.parts)
+        same = rows.status == appended.status and torch.equal(rows.index, appended.index)
+        if self._folder and (self._table_is_outdated or not same):
             content = table_bytes(table_rows(rows, self._source, self.classes, self._suffix))
             self._folder.update(table_checksum=zlib.crc32(content))
             replace_file(self._folder.file("results.csv"), content)
@@ -180,7 +182,7 @@ class AttackStore:
     def _count(
         self, rows: Rows, history: Iterable[dict], stats: QueryStats, accuracy: Accuracy
     ) -> None:
-        self._parts.append(rows)
+        self.parts.append(rows)
         self.history += [{"unit": self.units, **line} for line in history]
         self.stats = self.stats.then(stats)
         self.accuracy = self.accuracy if self.accuracy.warning else accuracy
@@ -188,9 +190,11 @@ class AttackStore:
 
     def adversarial(self) -> Tensor:
         if self._images is not None:
-            self._images = [torch.cat(self._images)] if len(self._images) > 1 else self._images
+            if len(self._images) > 1:
+                self._images = [torch.cat(self._images)[self._order]]
             return self._images[0]
         assert self._folder is not None
+        self._folder.require_same_results(self._folder.top_ups)
         images = self._source.images(0, len(self._source))[self.rows.index]
         for place, row in enumerate(self._folder.rows()):
             if row["adversarial"]:
@@ -205,6 +209,20 @@ def saved_units(folder: RunFolder) -> Iterator[State]:
         yield saved
 
 
+def saved_rows(rows: Rows) -> State:
+    columns = {column.name: getattr(rows, column.name) for column in fields(Rows)}
+    columns["trail"] = torch.cat(rows.trail)
+    columns["trail_lengths"] = rows.index.new_tensor(list(map(len, rows.trail)))
+    return columns, {name: columns.pop(name) for name in ("status", "detail")}
+
+
+def restored_rows(tensors: dict[str, Tensor], values: dict[str, Any]) -> Rows:
+    columns: dict[str, Any] = {"first_success": tensors["queries"], **tensors}
+    columns.update(trail=trail_of(tensors), detail=values["detail"])
+    columns["status"] = list(map(Status, values["status"]))
+    return Rows(**{column.name: columns[column.name] for column in fields(Rows)})
+
+
 def trail_of(saved: dict[str, Tensor]) -> list[Tensor]:
     """From a unit's checkpoint. An older one has only the final distances."""
     if "trail" not in saved:
@@ -217,9 +235,12 @@ def unfooled(folder: RunFolder, unit: int) -> Checkpoint:
 
 
 def sent_so_far(folder: RunFolder) -> int:
-    """All the images that an attack's folder has paid for, finished or not."""
+    """All the images that an attack's or a fooling run's folder has paid for, finished or not."""
     sent = sum(values["tally"]["sent"] for _, values in saved_units(folder))
-    return sent + sent_by_unfinished_jobs(folder) + load_probes(folder, PROBES)[1].get("spent", 0)
+    sent += sent_by_unfinished_jobs(folder)
+    if snapshot := Checkpoint(folder).load():
+        sent = max(sent, snapshot[1]["tally"]["sent"])
+    return sent + load_probes(folder, PROBES)[1].get("spent", 0)
 
 
 def _pictures_of(lines: Iterable[dict[str, Any]]) -> list[str]:

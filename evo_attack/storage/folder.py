@@ -9,7 +9,7 @@ import platform
 import re
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -29,6 +29,7 @@ PROBES = "witness"
 _LOCK = ".lock"
 RESUME_ADVICE = "To go on from here, run the same command with --out"
 _HARMLESS = {_LOCK, "run.partial", ".DS_Store", "Thumbs.db"}
+_OUTCOMES = ("summary", "table_checksum", "files", "gate", "baseline", "replays")
 _LIBRARIES = ("evo-attack", "torch", "torchvision", "deap", "numpy", "pillow")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -42,11 +43,18 @@ class RunFolder:
 
     Attributes:
         finished: Whether its run had finished before this one began. Then it is only read back.
+        raised: Whether its limits have been raised, and it has yet to `reopen`.
+        top_ups: How often that has happened.
+        on_reopening: What its record is to say from then on.
+        within: The run that it is a part of, which reopens with it.
+        knows_model: Whether a part has shown that the model is the same, so that no other need.
     """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.begun = self.finished = False
+        self.begun = self.finished = self.raised = self.knows_model = False
+        self.top_ups, self.on_reopening = 0, dict[str, Any]()
+        self.within: RunFolder | None = None
 
     def record(self) -> dict[str, Any]:
         try:
@@ -113,6 +121,14 @@ class RunFolder:
                 f"{listed(harmed)}. The folder is left alone."
             )
 
+    def require_same_results(self, top_ups: int) -> None:
+        """For a result that reads its pictures only when they are asked for."""
+        if self.record().get("top_ups", 0) != top_ups:
+            raise InputError(
+                f"The run in {self.path} has been topped up since this result, whose images it no "
+                "longer holds. Use the newer result, or load_result."
+            )
+
     def lost_checkpoint(self) -> InputError:
         return InputError(
             f"{self.path} has lost files of its {CHECKPOINTS}/ folder, without which the run "
@@ -120,33 +136,72 @@ class RunFolder:
             "opens a finished run. To run again, choose a new folder."
         )
 
-    def begin(self, **identity: dict[str, Any]) -> None:
+    def begin(self, raisable: Collection[str] = (), **identity: dict[str, Any]) -> None:
         """Record what decides the run's result, or check that a resumed run still has it.
 
         The part called `code` binds only a finished run: a model that failed may have been mended.
+        The `raisable` keys are limits. If one has been raised, nothing is written until `reopen`.
         """
-        identity, record = json.loads(_as_json(identity)), self.record()
+        self.identity, record = json.loads(_as_json(identity)), self.record()
         self.finished = "summary" in record or record["state"] == "finished"
-        differences = [
-            "the model has changed, in its code"
-            if part == "code"
-            else f"{part} {key} was {was[key]!r} and is now {now[key]!r}"
+        changes = [
+            (part, key, was[key], now[key])
             for part, was in record.get("identity", {}).items()
-            if (now := identity.get(part)) and (self.finished or part != "code")
+            if (now := self.identity.get(part)) and (self.finished or part != "code")
             for key in was
             if key in now and was[key] != now[key]
         ]
-        if differences:
+        limits = [change for change in changes if change[1] in raisable]
+        raised = [change for change in limits if _is_raised(*change[2:])]
+        # A cap may be new or lower where it goes with a higher limit of another kind.
+        allowed = raised + [change for change in limits if raised and change[1] == "max_queries"]
+        if differences := [
+            "the model has changed, in its code"
+            if part == "code"
+            else f"{part} {key} was {was!r} and is now {now!r}"
+            for part, key, was, now in changes
+            if (part, key, was, now) not in allowed
+        ]:
             first = record.get("images", {}).get("first")
             raise AnotherRun(
                 f"{self.path} holds another run, and is never overwritten: {listed(differences)}."
                 + (f" That run took the first {first} images (--first {first})." if first else "")
             )
-        if not self.finished:
+        self.raised = bool(raised)
+        self.finished &= not raised
+        self.top_ups = record.get("top_ups", 0) + self.raised
+        if not (self.finished or self.raised):
             if "identity" in record:
                 logging.getLogger("evo_attack").info("Going on with the run in %s.", self.path)
-            self.update(identity=identity, state="running")
+            self.update(identity=self.identity, state="running")
             self.begun = True
+
+    def reopen(self, **changes: Any) -> None:
+        """Make a run whose limits were raised an unfinished one, once it has passed every check."""
+        if not self.raised:
+            return
+        if self.within:
+            self.within.reopen()
+        else:
+            logging.getLogger("evo_attack").info("Topping up the run in %s.", self.path)
+        record = {key: value for key, value in self.record().items() if key not in _OUTCOMES}
+        record |= {"identity": self.identity, "state": "running", "top_ups": self.top_ups}
+        self._write_record(record | self.on_reopening | changes)
+        self.begun, self.raised = True, False
+
+    def describe(self, **facts: Any) -> None:
+        """What the run is of. A finished one keeps its record."""
+        if self.raised:
+            self.on_reopening |= facts
+        elif not self.finished:
+            self.update(**facts)
+
+    def require_room(self, max_queries: int | None, sent: int) -> None:
+        if self.raised and max_queries is not None and max_queries <= sent:
+            raise AnotherRun(
+                f"The run in {self.path} has sent {sent:,} queries already. To top it up, raise "
+                f"max_queries above that, from {max_queries:,}."
+            )
 
     def forget_beginning(self) -> None:
         """Of a run that has had no answer yet, and is to begin again as another."""
@@ -174,7 +229,9 @@ class RunFolder:
 
 
 @contextmanager
-def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]:
+def run_folder(
+    path: str | Path | None, kind: str, within: RunFolder | None = None
+) -> Iterator[RunFolder | None]:
     """Hold a folder that is empty, or has a run of this kind that `begin` may resume.
 
     A run that fails before it has written anything leaves nothing behind.
@@ -183,7 +240,7 @@ def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]
         yield None
         return
     folder = RunFolder(path)
-    existed = folder.path.exists()
+    existed, folder.within = folder.path.exists(), within
     try:
         with _locked(folder, kind):
             if not (resumed := bool(folder._contents())):
@@ -213,6 +270,11 @@ def run_folder(path: str | Path | None, kind: str) -> Iterator[RunFolder | None]
         if not existed:
             with suppress(OSError):
                 folder.path.rmdir()
+
+
+def _is_raised(was: Any, now: Any) -> bool:
+    """None is no limit."""
+    return was is not None and (now is None or now > was)
 
 
 def replace_file(path: Path, content: bytes) -> None:

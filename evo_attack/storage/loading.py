@@ -21,17 +21,20 @@ from evo_attack.data.classes import NONE, Classes
 from evo_attack.data.pictures import read_picture
 from evo_attack.errors import InputError, described
 from evo_attack.evolve.shrinking import no_trail
+from evo_attack.methods.audit_steps import usual_threats
 from evo_attack.methods.stored import restored
 from evo_attack.methods.suites import Entry
 from evo_attack.models.exporting import MODEL_FILE
 from evo_attack.models.loading import load_model
 from evo_attack.results import verdicts
 from evo_attack.results.attack import Result, Rows, Status, TrainedPatch
+from evo_attack.results.audit import Audit
 from evo_attack.results.base import Note, notes_of
 from evo_attack.results.comparison import Comparison, Trial
 from evo_attack.results.fooling import Fooled
+from evo_attack.results.least_changes import LeastChanges
 from evo_attack.results.training import Trained
-from evo_attack.storage.attack_store import saved_units, trail_of, unfooled
+from evo_attack.storage.attack_store import restored_rows, saved_units, unfooled
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.tables import GENOMES
 from evo_attack.whitebox.training_settings import Training
@@ -50,6 +53,7 @@ def read_result(folder: RunFolder) -> Any:
         "fooling": _fooling,
         "training": _training,
         "comparison": _comparison,
+        "audit": _audit,
     }
     try:
         return readers[record["kind"]](folder, record)
@@ -91,10 +95,9 @@ def _attack(folder: RunFolder, record: Record) -> Result:
     if counts != tuple(summary[key] for key in ("images", "attacked", "fooled", "queries")):
         raise ValueError("the rows of results.csv do not add up to its summary")
     if sum(len(tensors["index"]) for tensors, _ in units) == len(rows):  # the table has 7 digits
-        exact: Record = {
-            name: torch.cat([tensors[name] for tensors, _ in units]) for name in _MEASURES
-        }
-        rows = replace(rows, **exact, trail=[row for saved, _ in units for row in trail_of(saved)])
+        saved = Rows.joined([restored_rows(*unit) for unit in units])
+        saved = saved.taken(saved.index.argsort(stable=True))
+        rows = replace(rows, **{name: getattr(saved, name) for name in (*_MEASURES, "trail")})
     if "first_success" not in lines[0]:
         varies = any(values["tally"]["varies"] for _, values in units)
         rows = verdicts.of_format_1(rows, method, record["settings"]["budget"], varies)
@@ -123,12 +126,13 @@ def _attack(folder: RunFolder, record: Record) -> Result:
         history=history,
         patch=patch,
         settings=record["settings"],
-        read_adversarial=partial(_adversarial, folder, lines),
+        read_adversarial=partial(_adversarial, folder, lines, record.get("top_ups", 0)),
         **_shared(folder, summary),
     )
 
 
-def _adversarial(folder: RunFolder, lines: list[Line]) -> Tensor:
+def _adversarial(folder: RunFolder, lines: list[Line], top_ups: int) -> Tensor:
+    folder.require_same_results(top_ups)
     places, originals = list[int](), dict[int, Tensor]()
     for number, (tensors, _) in enumerate(saved_units(folder)):
         places += tensors["index"].tolist()
@@ -138,7 +142,7 @@ def _adversarial(folder: RunFolder, lines: list[Line]) -> Tensor:
         read_picture(folder.file(line["adversarial"]))
         if line["adversarial"]
         else originals.get(place)
-        for line, place in zip_longest(lines, places)
+        for line, place in zip_longest(lines, sorted(places))
     ]
     if any(image is None for image in images):
         raise InputError(
@@ -187,28 +191,51 @@ def _training(folder: RunFolder, record: Record) -> Trained:
 
 
 def _comparison(folder: RunFolder, record: Record) -> Comparison:
-    summary, trials = record["summary"], []
+    summary = record["summary"]
     suite = record["identity"]["comparison"]
     entries = [Entry(restored(method), labels_only) for method, labels_only in suite["methods"]]
     for place in suite["with_surrogate"]:
         entries[place] = entries[place]._replace(with_surrogate=True)
     entries *= len(suite["models"])
     entries += [Entry(restored(method), last=True) for method in record.get("last_searches", ())]
-    for line, entry in zip(summary["trials"], entries, strict=True):
-        result = read_result(RunFolder(folder.file(line["run"]))) if line["run"] else None
-        skipped = line["skipped"] and Note(line["skipped"], line.get("skipped_code") or "")
-        sent = (
-            line["queries"] + (sum(result.overhead.values()) if result else 0)
-            if line["queries"]
-            else 0
-        )
-        trials.append(Trial(line["model"], entry, line["method"], result, skipped, sent))
     return Comparison(
-        trials,
+        _trials(folder, summary, entries),
         notes_of(summary, "finding"),
         record["settings"]["budget"],
         **_shared(folder, summary),
     )
+
+
+def _audit(folder: RunFolder, record: Record) -> Audit:
+    summary = record["summary"]
+    entries = [Entry(restored(method), *flags) for method, *flags in record["entries"]]
+    changes = LeastChanges(_trials(folder, summary, entries))
+    lines = sorted(_lines(folder), key=lambda line: int(line["index"]))
+    if [int(line["index"]) for line in lines] != changes.first.index.tolist():
+        raise ValueError("the rows of results.csv are not those of its searches")
+    runs = [trial["run"] for trial in summary["trials"]]
+    for family in changes.ceilings:
+        least = [float(line[f"least_{family}"] or "inf") for line in lines]
+        finders = [runs.index(run) if (run := line[f"{family}_run"]) else -1 for line in lines]
+        changes.distance[family] = torch.tensor(least, dtype=torch.float64, device="cpu")
+        changes.found_by[family] = torch.tensor(finders, device="cpu")
+    judged = [case["threat"] for case in summary["worst_case"]]
+    threats = [own for own in usual_threats(record["images"]["shape"]) if str(own) in judged]
+    fooled = read_result(RunFolder(folder.file(record["fooling"]))) if record["fooling"] else None
+    return Audit(
+        summary["model"], changes, threats, fooled, summary["check"], notes_of(summary, "finding"),
+        summary["allowance"], **_shared(folder, summary),
+    )  # fmt: skip
+
+
+def _trials(folder: RunFolder, summary: Record, entries: list[Entry]) -> list[Trial]:
+    trials = []
+    for line, entry in zip(summary["trials"], entries, strict=True):
+        result = read_result(RunFolder(folder.file(line["run"]))) if line["run"] else None
+        skipped = line["skipped"] and Note(line["skipped"], line.get("skipped_code") or "")
+        sent = (line["queries"] or 0) + (sum(result.overhead.values()) if result else 0)
+        trials.append(Trial(line["model"], entry, line["method"], result, skipped, sent))
+    return trials
 
 
 def _shared(folder: RunFolder, summary: Record) -> Record:

@@ -20,6 +20,9 @@ def completed(record: dict[str, Any]) -> dict[str, Any]:
     identity, summary = record.get("identity", {}), record.get("summary")
     _fill(identity.get("settings"), mask=None, criterion=None, starts=None)
     _fill(identity.get("settings"), surrogate=[], surrogate_passes=None)
+    _fill(identity.get("settings"), top_ups=0)
+    if record.get("kind") == "comparison" and identity and "images" in record:
+        _fill(identity, images={"count": record["images"]["count"]})
     _fill(identity.get("comparison"), last_budget=0, with_surrogate=[])
     listed = [method for method, _ in identity.get("comparison", {}).get("methods", [])]
     for method in (identity.get("method", {}), *listed):

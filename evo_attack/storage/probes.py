@@ -122,6 +122,8 @@ def check_same_model(
     if folder is None or first is None:
         return QueryStats()
     spent, recorder = values.get("spent", 0), Recorder()
+    if folder.within and folder.within.knows_model:
+        return QueryStats.of_overhead(CAUSE, spent)
     (nearest, found), (successes, _) = (load_probes(folder, name) for name in (NEAREST, SUCCESSES))
     latest = None if nearest and folder.finished else load_probes(folder, LATEST)[0]
     kept = [probes for probes in (nearest, successes, latest) if probes]

@@ -12,6 +12,7 @@ from evo_attack.data.classes import Classes
 from evo_attack.data.pictures import save_pictures
 from evo_attack.data.source import ImageSource
 from evo_attack.results.attack import Rows, Status
+from evo_attack.results.audit import Audit
 from evo_attack.results.base import Table
 from evo_attack.results.fooling import Fooled
 from evo_attack.storage.folder import RunFolder, file_stem, replace_file
@@ -72,6 +73,24 @@ def save_fooled(fooled: Fooled, folder: RunFolder, jpegs: list[bytes] | None = N
         settings=fooled.settings,
         summary=fooled.summary(),
     )
+
+
+def save_audit(audit: Audit, folder: RunFolder, **description: Any) -> None:
+    table, summary = audit.table(), audit.summary()
+    runs = [trial["run"] for trial in summary["trials"]]
+    for family in audit.least:
+        finders = audit.changes.found_by[family].tolist()
+        table[f"{family}_run"] = [runs[place] if place >= 0 else None for place in finders]
+    folder.write_rows(_cells(table, digits=17))
+    lines = [
+        {"model": audit.model, "threat": str(threat), "index": index, "status": status.value}
+        for threat in audit.threats
+        for index, status in zip(audit.index.tolist(), audit.statuses(threat), strict=True)
+    ]
+    folder.write_rows(lines, "worst-case.csv")
+    entries = [[t.entry.method.describe(), *t.entry[1:]] for t in audit.trials]
+    fooling = audit.fooled.folder.name if audit.fooled and audit.fooled.folder else None
+    folder.update(**description, entries=entries, fooling=fooling, summary=summary)
 
 
 def _cells(table: Table, digits: int) -> list[dict[str, Any]]:

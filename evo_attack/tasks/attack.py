@@ -1,13 +1,15 @@
 """A whole attack: its images cut into work units, and their results gathered."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import batched
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from evo_attack.criteria import Criterion, TargetClass, TopClass, WrongClass
 from evo_attack.data.classes import Classes, require_known
@@ -32,6 +34,7 @@ from evo_attack.results import notes, verdicts
 from evo_attack.results.attack import Detail, Result, Rows, TrainedPatch
 from evo_attack.results.base import Note
 from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.storage import top_up
 from evo_attack.storage.attack_store import AttackStore, FinishedUnit
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.identity import (
@@ -44,8 +47,9 @@ from evo_attack.storage.identity import (
     surrogate_identity,
     twins_among,
 )
-from evo_attack.storage.journal import recorder_for, sent_by_unfinished_jobs
+from evo_attack.storage.journal import recorder_for, sent_by_job, sent_by_unfinished_jobs
 from evo_attack.storage.probes import check_same_model
+from evo_attack.storage.top_up import Earlier, earlier_selection, sample_of
 from evo_attack.tasks.attack_unit import Unit
 from evo_attack.tasks.starts import NO_STARTS, Starts, UnitStarts
 from evo_attack.threats import PatchThreat, PixelThreat
@@ -61,9 +65,11 @@ def searches_that_fit(shape: Shape, device: torch.device) -> int:
 
 
 class _UnderWay(NamedTuple):
-    unit: Unit
+    images: Tensor
+    max_queries: int | None
     wait: Callable[[], FinishedUnit]
     recorder: Recorder
+    earlier: Earlier | None
 
 
 class AttackRun:
@@ -72,9 +78,11 @@ class AttackRun:
     Attributes:
         shares_max_queries: Whether that is only what a larger run has left, and so may change.
         paid_for_learning: Whether another part of such a run has counted `model.learning_cost`.
+        raisable: The limits that a top-up may raise.
     """
 
     shares_max_queries = paid_for_learning = False
+    raisable: tuple[str, ...] = ("budget", "max_queries", "count", "top_ups")
 
     def __init__(
         self,
@@ -89,6 +97,10 @@ class AttackRun:
         starts: ImageSource | None = None,
         surrogates: Sequence[Model] = (),
     ) -> None:
+        self._on_other_images = partial(
+            AttackRun, model, method=method, criterion=criterion, mask=mask, settings=settings,
+            engine=engine, progress=None, starts=starts, surrogates=surrogates,
+        )  # fmt: skip
         check_size(source.shape)
         method.check(source.shape)
         if method.shrink and settings.confidence is not None:
@@ -126,10 +138,12 @@ class AttackRun:
             warn(next(notes.about_model(model, {})))
         self.store = AttackStore(source, model, None)
         self._under_way: deque[_UnderWay] = deque()
+        self._paid_ahead: dict[int, int] = {}
 
     @property
     def sent(self) -> int:
-        return self.store.stats.sent + sum(unit.recorder.sent for unit in self._under_way)
+        under_way = sum(unit.recorder.sent for unit in self._under_way)
+        return self.store.stats.sent + under_way + sum(self._paid_ahead.values())
 
     @property
     def needs_python(self) -> bool:
@@ -156,10 +170,13 @@ class AttackRun:
             **own_code_identity(self.method, self.method.threat, criterion),
         }
 
-    def announce(self) -> None:
+    def announce(self, runs: int) -> None:
         others = self.targets.per_image_searches(len(self.model.class_names))
-        worst = len(self.source) * self.settings.budget * abs(others)
-        announce(self.model, self.settings.max_queries, worst, per_class=others < 0)
+        worst, cap = (
+            len(self.source) * self.settings.budget * abs(others),
+            self.settings.max_queries,
+        )
+        announce(self.model, cap and cap * runs, worst * runs, per_class=others < 0)
 
     @torch.inference_mode(False)
     def run(self, folder: RunFolder | None, customise: Customise | None) -> Result:
@@ -167,24 +184,12 @@ class AttackRun:
         with open_executor(self.model, self.engine, self.surrogates) as executor:
             self.unit_size, self.group_size = self._sizes(executor.device)
             used = self._begin(folder, executor.device, customise)
-            self.choose_images()
-            store = self.store = AttackStore(self.source, self.model, folder)
-            units = math.ceil(len(self.source) / self.unit_size)
-            store.load(units, self.method, self.settings.budget)
-            learning = 0 if self.paid_for_learning else self.model.learning_cost
-            store.stats = store.stats.then(QueryStats.of_overhead(LEARNING, learning))
-            room = self._unpromised()
-            if folder and room is not None:
-                room -= sent_by_unfinished_jobs(folder)
-            store.stats = store.stats.then(
-                check_same_model(
-                    executor.call, self.model, folder, room, self.criterion.reads_classes
-                )
-            )
+            self.choose_images(folder)
+            units = self._take_up(folder, executor)
             try:
                 make_search = self.prepare(executor, folder)
-                if store.units < units:
-                    store.drop_unfinished()
+                if self.store.units < len(units):
+                    self.store.drop_unfinished()
                     self._run_units(units, make_search, customise, executor, folder)
             except NoGradients as reason:
                 raise self.method.lacks_gradients(reason) from reason
@@ -197,8 +202,51 @@ class AttackRun:
             folder.update(summary=result.summary())
         return result
 
-    def choose_images(self) -> None:
+    def choose_images(self, folder: RunFolder | None) -> None:
         """Narrow `source` to the images that get a row."""
+
+    def needed(self, images: Sequence[int]) -> Tensor:
+        """Which of these a top-up is to go on with."""
+        return torch.ones(len(images), dtype=torch.bool, device="cpu")
+
+    def _take_up(self, folder: RunFolder | None, executor: Executor) -> list[list[int]]:
+        """Each unit's images. The folder's results are checked and taken in, or else reopened."""
+        if folder:
+            top_up.clear_finished_units(folder)
+        stages = folder.record().get("stages", []) if folder else []
+        before = self.earlier_places if folder and folder.raised else self.source.places
+        units, learning = self._units(before, stages), self.model.learning_cost
+        learning *= not self.paid_for_learning
+        self.store = AttackStore(self.source, self.model, folder)
+        self.store.load(len(units), self.method, self.earlier_budget)
+        sent = self.store.stats.sent + learning + (sent_by_unfinished_jobs(folder) if folder else 0)
+        most = self.settings.max_queries
+        if folder and not self.shares_max_queries:
+            folder.require_room(most, sent)
+        checks = check_same_model(
+            executor.call, self.model, folder, most and most - sent, self.criterion.reads_classes
+        )
+        if folder and folder.raised:
+            top_up.set_aside(folder, self.store, before, self.model.classes)
+            if len(before) < len(self.source):
+                stages.append(sorted(set(before).difference(*stages)))
+            folder.reopen(stages=stages, reopening=True)
+            top_up.clear_finished_units(folder)
+            units = self._units(self.source.places, stages)
+            self.store = AttackStore(self.source, self.model, folder)
+        self.store.stats = self.store.stats.then(QueryStats.of_overhead(LEARNING, learning))
+        self.store.stats = self.store.stats.then(checks)
+        return units
+
+    def _units(self, places: Sequence[int], stages: list[list[int]]) -> list[list[int]]:
+        """The images that a top-up has added get units of their own, after those of `stages`."""
+        within = {place: at for at, place in enumerate(places)}
+        rest = sorted(set(places).difference(*stages))
+        return [
+            [within[place] for place in unit]
+            for stage in (*stages, rest)
+            for unit in batched(stage, self.unit_size, strict=False)
+        ]
 
     def prepare(self, executor: Executor, folder: RunFolder | None) -> Callable[..., Search]:
         """Do what comes before the first unit, and say how each unit is to be searched."""
@@ -260,38 +308,52 @@ class AttackRun:
         self, folder: RunFolder | None, device: torch.device, customise: object
     ) -> dict[str, Any]:
         """The settings with their defaults filled in. A folder with another run's is refused."""
-        decisive = asdict(self.settings) | {
-            "unit_size": self.unit_size,
-            "target": self.targets.describe(),
-        }
-        used = asdict(self.engine) | decisive | {"device": str(device)}
+        used = asdict(self.engine) | asdict(self.settings) | {"device": str(device)}
+        used |= {"unit_size": self.unit_size, "target": self.targets.describe()}
         used |= {"criterion": self.criterion.option, "mask": self.mask and self.mask.option}
         used["starts"] = self.starts.source.origin if self.starts.given else None
         used["surrogate"] = [surrogate.name for surrogate in self.surrogates]
         if not isinstance(self.criterion, TopClass) and not self.criterion.option:
             used["criterion"] = self.criterion.describe()
         used["batch_size"] = batch_size_for(self.model, self.source.shape, device, self.engine)
-        if folder:
-            decisive |= {"device": device.type, **customise_identity(customise)}
-            decisive |= self.conditions_identity()
-            if self.shares_max_queries:
-                del decisive["max_queries"]
-            if isinstance(decisive["target"], list):
-                decisive["target"] = f"checksum {checksum(self.targets.per_image)}"
-            folder.begin(
-                model=model_identity(self.model),
-                images=images_identity(self.source),
-                method=self.method.describe(),
-                settings=decisive,
-                code=code_identity(self.model),
-            )
-            if not folder.finished:
-                folder.update(
-                    **self._description(),
-                    settings=used,
-                    needs_python=bool(customise) or self.needs_python,
-                )
+        self.earlier_budget, self.earlier_places = self.settings.budget, self.source.places
+        if folder is None:
+            return used
+        shared = {"unit_size": self.unit_size, "device": device.type}
+        shared |= customise_identity(customise)
+        shared["top_ups"] = folder.within.top_ups if folder.within else 0
+        record, identity = folder.record(), self._identity(shared, self.shares_max_queries)
+        self.earlier_budget = record.get("settings", used)["budget"]
+        comparable = identity
+        if self.raisable and (earlier := earlier_selection(record, self.source)):
+            smaller = self._on_other_images(earlier)
+            self.earlier_places = earlier.places
+            comparable = smaller._identity(shared, self.shares_max_queries)
+            comparable["images"]["count"] = len(self.source)
+        folder.begin(self.raisable, **comparable)
+        folder.describe(
+            **self._description(),
+            identity=identity,
+            sample=sample_of(self.source),
+            settings=used,
+            needs_python=bool(customise) or self.needs_python,
+        )
         return used
+
+    def _identity(self, shared: dict[str, Any], without_cap: bool) -> dict[str, Any]:
+        settings = asdict(self.settings) | shared | self.conditions_identity()
+        settings["target"] = self.targets.describe()
+        if isinstance(settings["target"], list):
+            settings["target"] = f"checksum {checksum(self.targets.per_image)}"
+        if without_cap:
+            del settings["max_queries"]
+        return {
+            "model": model_identity(self.model),
+            "images": images_identity(self.source),
+            "method": self.method.describe(),
+            "settings": settings,
+            "code": code_identity(self.model),
+        }
 
     def _sizes(self, device: torch.device) -> tuple[int, int]:
         """The images in a unit, and the searches that run together."""
@@ -304,53 +366,65 @@ class AttackRun:
 
     def _run_units(
         self,
-        units: int,
+        units: list[list[int]],
         make_search: Callable[..., Search],
         customise: Any,
         executor: Executor,
         folder: RunFolder | None,
     ) -> None:
         store, under_way = self.store, self._under_way
-        if units < executor.slots:
+        if len(units) < executor.slots:
             warn(
-                f"{units} work unit(s) cannot keep {executor.slots} workers busy. Lower unit_size."
+                f"{len(units)} work unit(s) cannot keep {executor.slots} workers busy. "
+                "Lower unit_size."
             )
-        for number in range(store.units, units):
+        numbers, self._unit_sizes = range(store.units, len(units)), list(map(len, units))
+        self._paid_ahead = {n: sent_by_job(folder, f"unit-{n}") for n in numbers if folder}
+        for number in numbers:
             while len(under_way) >= executor.slots or (under_way and self._must_run_alone()):
-                self._collect()
-            start = number * self.unit_size
-            stop = min(start + self.unit_size, len(self.source))
+                self._collect(folder)
+            self._paid_ahead.pop(number, None)
+            members = units[number]
             with private_global_generators(derived_seed(self.settings.seed, number, 2)):
-                images, labels = self.source.read(start, stop)
+                images, labels = self.source.take(members)
             allowance, known = self._unpromised(), self.source.labels
             if allowance is not None and executor.slots > 1:
                 allowance = min(allowance, self._ample())
             highest = None if known is None else known.amax(0, keepdim=True)
-            index = torch.tensor(self.source.places[start:stop], device="cpu")
-            masks = None if self.masks is None else self.masks[start:stop].clone()
+            places = torch.tensor(members, device="cpu")
+            recorder = recorder_for(folder, f"unit-{number}", not self.method.needs_gradients)
+            earlier = Earlier.load(
+                folder, number, places, images, self.needed(members), self.method, self.settings
+            )
+            if earlier and not earlier.open.any():
+                finished = partial(replace, earlier.unit)
+                under_way.append(_UnderWay(images, recorder.sent, finished, recorder, None))
+                continue
             unit = Unit(
                 self.method, make_search, self.criterion, customise, self.settings, allowance,
-                self.engine, self.targets, self.group_size, highest, number, start, images, labels,
-                index, masks, self._starts_of(slice(start, stop)), store.stats, store.accuracy,
+                self.engine, self.targets.of(members), self.group_size, highest, number, places,
+                images, labels, self.source.place_among_given(places),
+                None if self.masks is None else self.masks[places], self._starts_of(members),
+                store.stats, store.accuracy,
+                earlier.stops(recorder.pending > 0) if earlier else None,
             )  # fmt: skip
-            recorder = recorder_for(folder, f"unit-{number}", not self.method.needs_gradients)
             wait = executor.start(unit, recorder, self._report if self.progress else None)
-            under_way.append(_UnderWay(unit, wait, recorder))
+            under_way.append(_UnderWay(images, allowance, wait, recorder, earlier))
         while under_way:
-            self._collect()
+            self._collect(folder)
 
-    def _starts_of(self, part: slice) -> UnitStarts:
-        targets, starts = self.targets.per_image, self.starts
-        if self.method.needs_gradients or not (self.targets.targeted or starts.given):
+    def _starts_of(self, members: list[int]) -> UnitStarts:
+        if self.method.needs_gradients or not (self.targets.targeted or self.starts.given):
             return NO_STARTS
-        targets = None if targets is None else targets[part]
-        return starts.for_unit(part, self.source.places[part], targets)
+        places = [self.source.places[at] for at in members]
+        return self.starts.for_unit(members, places, self.targets.of(members).per_image)
 
     def _unpromised(self) -> int | None:
-        """What `max_queries` has left beside the units under way; None if there is no such cap."""
+        """What `max_queries` has left beside the other units; None if there is no such cap."""
         if self.settings.max_queries is None:
             return None
-        promised = sum(own.unit.max_queries or 0 for own in self._under_way)
+        promised = sum(own.max_queries or 0 for own in self._under_way)
+        promised += sum(self._paid_ahead.values())
         return self.settings.max_queries - self.store.stats.sent - promised
 
     def _ample(self) -> int:
@@ -363,19 +437,24 @@ class AttackRun:
         left = self._unpromised()
         return left is not None and left < self._ample()
 
-    def _collect(self) -> None:
-        unit, wait, recorder = self._under_way[0]
-        finished = wait()
-        self.store.add(finished, unit.images)
+    def _collect(self, folder: RunFolder | None) -> None:
+        images, _, wait, recorder, earlier = self._under_way[0]
+        finished, number = wait(), self.store.units
+        if earlier:
+            finished = earlier.merged(finished, self.method)
+        if folder and folder.top_ups:
+            finished = top_up.with_unused_named(finished)
+        self.store.add(finished, images)
         if finished.failure:
             raise finished.failure
         self._under_way.popleft()
-        recorder.remove()
+        recorder.close(bool(top_up.can_gain(finished, self.method, self.settings).any()))
+        top_up.forget_earlier(folder, number)
 
     def _report(self, share: float, fooled: int) -> None:
         assert self.progress is not None
-        before = self.store.units * self.unit_size
-        done = before + share * min(self.unit_size, len(self.source) - before)
+        number = self.store.units
+        done = sum(self._unit_sizes[:number]) + share * self._unit_sizes[number]
         self.progress(
             Progress.of_search(done / len(self.source), self.sent, self.store.fooled + fooled)
         )

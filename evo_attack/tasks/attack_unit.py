@@ -30,6 +30,7 @@ from evo_attack.results.attack import Detail, Rows, Status
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.storage.attack_store import Accuracy, FinishedUnit
 from evo_attack.storage.probes import MOST_PROBES, NEAREST, SUCCESSES, Probes
+from evo_attack.storage.top_up import can_gain
 from evo_attack.tasks.starts import StartFinder, UnitStarts
 from evo_attack.threats import l2_distance
 
@@ -41,7 +42,8 @@ class Unit:
     Attributes:
         group_size: `target="all"` makes many searches of each image; so many run at a time.
         max_queries: The unit's share of the run's.
-        start: The first image's place in the run. `index` has their places among those given.
+        places: The images' in the run. `index` has their places among those given.
+        stops: In a top-up, for each search: the queries after which it has nothing to add.
         earlier: With `accuracy`, what the units before have shown about the model.
     """
 
@@ -56,7 +58,7 @@ class Unit:
     group_size: int
     highest_label: Tensor | None
     number: int
-    start: int
+    places: Tensor
     images: Tensor
     labels: Tensor | None
     index: Tensor
@@ -64,6 +66,7 @@ class Unit:
     starts: UnitStarts
     earlier: QueryStats
     accuracy: Accuracy
+    stops: Tensor | None
 
     def __call__(self, context: JobContext) -> FinishedUnit:
         session, shape = context.session, shape_of(self.images)
@@ -123,15 +126,20 @@ class _Searches:
     def run(self) -> FinishedUnit:
         unit, oracle, accuracy = self.unit, self.oracle, self._accuracy()
         classes = self.context.session.model.classes.other or oracle.classes
-        images, targets = unit.targets.searches(unit.start, self.labels, classes, self.generator)
+        images, targets = unit.targets.searches(self.labels, classes, self.generator)
         first_of_image = images != images.roll(1)
         first_of_image[0] = True
         self.searches = len(images)
+        stops = unit.stops if unit.stops is not None and len(unit.stops) == len(images) else None
         for part in torch.arange(len(images), device=images.device).split(unit.group_size):
+            self.stops = None if stops is None else stops.to(images.device)[part]
             self._search(images[part], targets[part], first_of_image[part])
             if self.failure:
-                self.context.recorder.flush()
                 break
+        if self.failure or any(
+            can_gain(part, unit.method, unit.settings).any() for part in self.parts
+        ):
+            self.context.recorder.flush()
         if (
             unit.criterion.reads_kind
             and unit.earlier.columns == 1
@@ -166,7 +174,7 @@ class _Searches:
                 require_known(self.given_labels, oracle.classes, "The labels")
                 require_known(targets.per_image, oracle.classes, "The targets")
             if len(rows):
-                focus = targets.known(self.unit.start, rows)
+                focus = targets.known(rows)
                 parts.append(oracle.outputs(self.images[rows], rows, focus=focus))
         shape = (len(self.images) - sum(map(len, parts)), oracle.columns or 2)
         return torch.cat([*parts, torch.full(shape, torch.nan, device=oracle.device)])
@@ -189,6 +197,8 @@ class _Searches:
         if len(repeats := (~first_of_image).nonzero()[: oracle.left_in_run, 0]):
             with suppress(QueriesExhausted):
                 oracle.outputs(self.images[images[repeats]], repeats, focus=targets[repeats])
+        if self.parts:
+            self._reseed(stage=0)
         kind: type[Search] = Search  # type: ignore[type-abstract]
         # At most three times: answers may prove to vary, and outputs not to be probabilities.
         while True:
@@ -199,6 +209,11 @@ class _Searches:
                 break
         self.history += history
         self._finish(evaluator, kind, images, targets)
+
+    def _reseed(self, stage: int) -> None:
+        """So that a search takes the same path however long those before it ran."""
+        path = self.unit.settings.seed, self.unit.number, 4, len(self.parts), stage
+        self.generator.manual_seed(derived_seed(*path))
 
     def _evaluator(self, images: Tensor, targets: Tensor) -> AttackEvaluator:
         unit, labels, clean = self.unit, self.labels[images], self.clean[images]
@@ -215,7 +230,7 @@ class _Searches:
             (self.right & ~self.is_target).nonzero()[:, 0],
             threat=unit.method.threat, shrink=unit.method.shrink,
             gradients=unit.method.needs_gradients, find_starts=partial(self._starts, images),
-            surrogates=self.surrogates,
+            surrogates=self.surrogates, stops=self.stops,
         )  # fmt: skip
 
     def _starts(self, images: Tensor, rows: Tensor, goal: Goal, needed: bool) -> Tensor:
@@ -241,6 +256,7 @@ class _Searches:
                 kind = type(search := self._made_search(evaluator))
                 self._run(search, self.unit.customise, history)
                 if not evaluator.stale and evaluator.take_up_blind_searches():
+                    self._reseed(stage=1)
                     # The user's operators were chosen for the first search.
                     self._run(self._made_search(evaluator), None, history)
                 if not evaluator.stale:
@@ -304,7 +320,7 @@ class _Searches:
             adversarial = decoded(files).to(sent.device).where(fooled[:, None, None, None], sent)
         self._name_unlisted(sent, final.predicted.where(fooled, NONE))
         columns = {
-            "index": self.unit.start + images,
+            "index": self.unit.places[images.cpu()],
             "labels": labels,
             "targets": targets,
             "correct": self.right & ~evaluator.unsteady,

@@ -14,10 +14,10 @@ from torch import Tensor
 from evo_attack.data.classes import NONE, Classes
 from evo_attack.data.image_format import Shape, shape_of, shape_text
 from evo_attack.data.source import ImageSource
-from evo_attack.errors import InputError, ModelError
+from evo_attack.errors import InputError, ModelError, QueriesExhausted
 from evo_attack.models.loading import load_model
 from evo_attack.models.model import Model
-from evo_attack.models.session import open_session
+from evo_attack.models.session import Session, open_session
 from evo_attack.oracle.answers import Answers, discrepancy, unit_of
 from evo_attack.oracle.counting import Oracle
 from evo_attack.randomness import private_global_generators
@@ -31,7 +31,7 @@ from evo_attack.tasks.class_learning import ClassLearner
 from evo_attack.tasks.server_size import own_side
 from evo_attack.tasks.usual_mistakes import Options
 
-MOST_IMAGES, MOST_TO_CONFIRM = 32, 128
+MOST_IMAGES, MOST_TO_CONFIRM, NOISE_IMAGES = 32, 128, 8
 SOUND = 0.95
 """At this accuracy no other setting is tried."""
 LUCK, LEAST_T = 0.02, 2.5
@@ -74,35 +74,53 @@ class _Tried(NamedTuple):
 
 
 def noise(shape: Shape) -> Tensor:
-    levels = torch.rand(8, *shape) * torch.linspace(64, 255, 8).view(8, 1, 1, 1)
+    levels = torch.rand(NOISE_IMAGES, *shape) * torch.linspace(64, 255, NOISE_IMAGES).view(
+        -1, 1, 1, 1
+    )
     return levels.to(torch.uint8)
 
 
-def run_check(model: Model, open_for: OpenFor | None, engine: EngineSettings) -> Checked:
+def run_check(
+    model: Model, open_for: OpenFor | None, engine: EngineSettings, room: int | None = None
+) -> Checked:
+    """With a `room`, it takes fewer images, and leaves out the trials that would pass that."""
+    most = MOST_IMAGES if room is None else min(MOST_IMAGES, room // 8)
+
     def batches(own: Model) -> list[tuple[Tensor, Tensor | None]]:
-        return [_sample(own, open_for(own) if open_for else None)]
+        return [_sample(own, open_for(own) if open_for else None, most)]
 
     with private_global_generators(seed=0):
-        return ClassLearner(model, batches, engine).attempt(
-            lambda own: _Check(own, open_for, engine).run()
+        return ClassLearner(model, batches, engine, room).attempt(
+            lambda own: _Check(own, open_for, engine, most, room).run()
         )
 
 
-def _sample(model: Model, source: ImageSource | None) -> tuple[Tensor, Tensor | None]:
+def _sample(model: Model, source: ImageSource | None, most: int) -> tuple[Tensor, Tensor | None]:
     if source is not None:
-        return source.take(source.sample(MOST_IMAGES))
+        return source.take(source.sample(most))
     if model.shape is None:
         raise InputError("The model does not say its input size. Give some images, or shape.")
     return noise(model.shape), None
 
 
 class _Check:
-    def __init__(self, model: Model, open_for: OpenFor | None, engine: EngineSettings) -> None:
-        self.model, self.open_for, self.engine = model, open_for, engine
+    def __init__(
+        self,
+        model: Model,
+        open_for: OpenFor | None,
+        engine: EngineSettings,
+        most_images: int,
+        room: int | None,
+    ) -> None:
+        self.model, self.open_for, self.engine, self._room = model, open_for, engine, room
         self.source = source = open_for(model) if open_for else None
-        self.places = source.sample(MOST_IMAGES) if source else []
-        self.images, self.labels = _sample(model, source)
+        self.places = source.sample(most_images) if source else []
+        self.images, self.labels = _sample(model, source, most_images)
         self.queries, self.tried = model.learning_cost, dict[str, int]()
+
+    def _oracle(self, session: Session, images: Tensor) -> Oracle:
+        left = None if self._room is None else self._room - self.queries
+        return Oracle(session, shape_of(images), self.engine, max_queries=left)
 
     def run(self) -> Checked:
         model, images, labels, engine = self.model, self.images, self.labels, self.engine
@@ -156,7 +174,8 @@ class _Check:
             if best.correct <= correct:  # so few images may hide a gain that the scores show
                 best = max(inputs, key=lambda trial: trial.rank[1])
             if not best.sentence and (best.correct > correct or best.rank[1] > given.rank[1]):
-                given, best = self._on_more_images(given, best)
+                with suppress(QueriesExhausted):
+                    given, best = self._on_more_images(given, best)
         gain = f"With {best.text} it is right on {best.correct}"
         if len(best.right) > count:
             gain += f" of {len(best.right)}, against {given.correct} as given"
@@ -179,7 +198,7 @@ class _Check:
     def _resizing(self, first: Answers, better: Options) -> tuple[Note | None, Options]:
         shape = shape_of(self.images)
         with open_session(self.model, self.engine.device) as session:
-            oracle = Oracle(session, shape, self.engine)
+            oracle = self._oracle(session, self.images)
             side = own_side(oracle, self.images, first.confidence)
         self.queries += oracle.sent
         if side is None or shape[1:] == (side, side):
@@ -199,7 +218,7 @@ class _Check:
         def attempt(options: Options) -> None:
             if options and all(trial.options != options for trial in trials):
                 # Its datatype may not hold these values, or the server may refuse them.
-                with suppress(InputError, ModelError):
+                with suppress(InputError, ModelError, QueriesExhausted):
                     trials.append(self._with(options, self.images, self.labels))
                     self.tried[trials[-1].text] = trials[-1].correct
 
@@ -251,7 +270,7 @@ class _Check:
     def _with(self, options: Options, images: Tensor, labels: Tensor | None) -> _Tried:
         assert labels is not None
         with open_session(load_model(self.model, **options), self.engine.device) as session:
-            oracle = Oracle(session, shape_of(images), self.engine)
+            oracle = self._oracle(session, images)
             try:
                 answers = _ask(oracle, images)
             finally:

@@ -25,6 +25,7 @@ from evo_attack.models.session import batch_size_for
 from evo_attack.oracle.statistics import LEARNING, QueryStats, Recorder
 from evo_attack.results.fooling import Fooled
 from evo_attack.results.notes import about_model
+from evo_attack.settings import FoolingLimits
 from evo_attack.storage.checkpoints import Checkpoint
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.identity import (
@@ -59,29 +60,35 @@ def chosen_classes(given: Any, model: Model) -> Tensor | None:
     return classes
 
 
+def most_queries(encoding: Encoding, limits: FoolingLimits) -> int:
+    """At worst, every child is confirmed too."""
+    return limits.budget or 2 * (encoding.children or MOST_CHILDREN) * (limits.generations or 0)
+
+
 def run_fooling(
     model: Model,
     task: FoolingTask,
     folders: Mapping[int, RunFolder | None],
     progress: OnProgress | None,
+    is_a_part: bool = False,
 ) -> list[Fooled]:
-    """One run for each seed in `folders`. They share `max_queries` equally."""
+    """One run for each seed in `folders`. They share `max_queries` equally.
+
+    A part of a larger run leaves it to that to announce its cost, and to count learned classes.
+    """
+    learning = 0 if is_a_part else model.learning_cost
     limits, results = task.limits, list[Fooled]()
     classes = len(model.class_names if task.classes is None else task.classes)
     check_room(classes, task.shape)
     if task.needs_gradients and not (model.differentiable and limits.access == "scores"):
         raise _lacks_gradients(f"{model.name} gives none, or access hides its scores")
-    if model.remote:
-        # At worst, every child is confirmed too.
-        per_generation = 2 * (task.encoding.children or MOST_CHILDREN)
-        worst = limits.budget or per_generation * (limits.generations or 0)
-        announce(model, limits.max_queries, worst * len(folders))
+    if model.remote and not is_a_part:
+        announce(model, limits.max_queries, most_queries(task.encoding, limits) * len(folders))
     if limits.max_queries is not None:
-        each = (limits.max_queries - model.learning_cost) // len(folders)
+        each = (limits.max_queries - learning) // len(folders)
         task = replace(task, limits=replace(limits, max_queries=each))
     under_way: deque[Callable[[], Fooled]] = deque()
     shares: dict[Recorder, float] = {}
-    learning = model.learning_cost
 
     def report(recorder: Recorder, share: float, finished: int) -> None:
         shares[recorder] = share
@@ -134,23 +141,31 @@ def _start(
             **customise_identity(task.customise),
             **own_code_identity(task.encoding),
         }
+        limits = asdict(task.limits)
+        if folder.within:  # the cap is then what a larger run has left
+            del limits["max_queries"]
         folder.begin(
+            ("budget", "max_queries", "generations", "confidence"),
             model=model_identity(model),
             encoding=task.encoding.describe(),
-            settings=asdict(task.limits) | decisive,
+            settings=limits | decisive,
             code=code_identity(model),
         )
     saved = Checkpoint(folder).load()
-    if folder and folder.finished:
+    if folder and "summary" in folder.record():
         if saved is None:
             raise folder.lost_checkpoint()
         folder.require_unchanged(folder.record().get("files", {}))
     recorder = recorder_for(folder, "run", answers=not task.needs_gradients)
     sent = max(recorder.sent, saved[1]["tally"]["sent"] if saved else 0)
     most = task.limits.max_queries
+    if folder and not folder.within:
+        folder.require_room(most, sent)
     checks = check_same_model(executor.call, model, folder, most and most - sent)
-    limits = replace(task.limits, max_queries=most and most - checks.sent)
-    task = replace(task, limits=limits, saved=saved)
+    if folder and folder.raised:
+        folder.reopen()
+    left = replace(task.limits, max_queries=most and most - checks.sent)
+    task = replace(task, limits=left, saved=saved, goes_on=bool(folder and not folder.finished))
     wait = executor.start(partial(fool_once, task), recorder, partial(report, recorder))
 
     def finish() -> Fooled:
@@ -183,7 +198,7 @@ def _start(
                 needs_python=needs_python,
             )
             save_fooled(fooled, folder, jpegs)
-        recorder.remove()
+        recorder.close()
         return fooled
 
     return finish

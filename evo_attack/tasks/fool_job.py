@@ -37,6 +37,8 @@ _STATISTICS = ("generation", "queries", "median", "least", "most")
 
 @dataclass(frozen=True, repr=False)
 class FoolingTask:
+    """`goes_on`: whether the `saved` run may go further, as it may if its limits were raised."""
+
     shape: Shape
     encoding: Encoding
     classes: Tensor | None
@@ -45,6 +47,7 @@ class FoolingTask:
     customise: Customise | None
     seed: int = 0
     saved: State | None = None
+    goes_on: bool = False
 
     @property
     def needs_gradients(self) -> bool:
@@ -71,6 +74,8 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
     toolbox = search.make_toolbox(task.customise)
     if task.saved:
         _restore(task.saved, search, history)
+        if task.goes_on:
+            evaluator.reconsider_limits()
 
     def after_generation() -> None:
         # Every class's score counts here, so snapshots are what keeps the journal small.

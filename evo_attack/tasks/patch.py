@@ -35,8 +35,9 @@ CURVE_AREAS = (0.1, 0.2, 0.35, 0.5, 0.75, 1.5)
 
 class PatchRun(AttackRun):
     method: UniversalPatch
+    raisable = ()  # more images would train another patch
 
-    def choose_images(self) -> None:
+    def choose_images(self, folder: RunFolder | None) -> None:
         """Every second one. The others are for training."""
         everything, target = self.source, self.targets.describe()
         if len(everything) < 2:

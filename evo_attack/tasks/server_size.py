@@ -9,7 +9,7 @@ from torch import Tensor
 
 from evo_attack.data.image_format import ImageFormat
 from evo_attack.data.pictures import fitted, to_picture
-from evo_attack.errors import ModelError
+from evo_attack.errors import ModelError, QueriesExhausted
 from evo_attack.oracle.counting import Oracle
 
 USUAL_SIDES = (
@@ -32,7 +32,7 @@ def own_side(oracle: Oracle, images: Tensor, confidence: Tensor) -> int | None:
         for side in dict.fromkeys([*sent, *USUAL_SIDES]):
             if all(_passes_only_at(side, oracle, images[:count], ratio) for count, ratio in STAGES):
                 return side
-    except ModelError:  # it takes one size alone
+    except ModelError, QueriesExhausted:  # the first if it takes one size alone
         pass
     return None
 

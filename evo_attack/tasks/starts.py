@@ -84,9 +84,11 @@ class Starts:
         by_count = {len(images): range(len(images)), images.total: images.places}
         return cls(given, True, by_count.get(len(given), ()))
 
-    def for_unit(self, part: slice, places: Sequence[int], targets: Tensor | None) -> UnitStarts:
+    def for_unit(
+        self, part: Sequence[int], places: Sequence[int], targets: Tensor | None
+    ) -> UnitStarts:
         """`places` are its images' among those given, and `targets` theirs, if they are known."""
-        source, own = self.source, self.own[part]
+        source, own = self.source, [self.own[at] for at in part] if self.own else []
         most = min(MOST_BYTES // torch.Size(source.shape).numel(), MOST_IMAGES)
         likely: list[int] = []
         if source.labels is not None:

@@ -44,7 +44,7 @@ def robust_accuracy(
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", EvoAttackWarning)  # an untrained network is near chance
-        (case,) = run.run(None, {}).summary()["worst_case"]
+        (case,) = run.run({}).summary()["worst_case"]
     return {
         **{key: case[key] for key in ("judged", "robust", "robust_accuracy")},
         "robust_interval": wilson_interval(case["robust"], case["judged"]),

@@ -16,7 +16,8 @@ from deap.base import Toolbox
 from PIL import Image
 from torch import Tensor
 
-from evo_attack.api import attack, load_result
+from evo_attack.api.attacking import attack
+from evo_attack.api.folders import load_result
 from evo_attack.criteria import Criterion, Goal
 from evo_attack.data.image_format import Shape
 from evo_attack.errors import ModelError, Unsupported

@@ -51,7 +51,7 @@ def test_an_interrupted_attack_goes_on_to_the_same_result(
     tmp_path, monkeypatch, method, share, error
 ):
     monkeypatch.setattr(checkpoints, "INTERVAL", 0 if method.needs_gradients else 0.02)
-    monkeypatch.setattr("evo_attack.api.write_report", lambda run: None)
+    monkeypatch.setattr("evo_attack.api.folders.write_report", lambda run: None)
     reference = Failing()
     unbroken = ea.attack(reference, IMAGES, None, method, 80, unit_size=5, out=tmp_path / "a")
     model = Failing(share * reference.received, error)

@@ -1,0 +1,101 @@
+"""How many queries an audit may send, and on how many images."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Real
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from evo_attack.data.image_format import Shape
+from evo_attack.errors import InputError, ModelError, require_integer
+from evo_attack.models.model import Model
+from evo_attack.models.session import choose_device, open_session
+from evo_attack.settings import EngineSettings
+
+SERVED_QUERIES, FEWEST_QUERIES = 20_000, 500
+WORK, QUERIES = {"cpu": 8e12, "cuda": 8e14}, {"cpu": (6000, 100_000), "cuda": (50_000, 1_000_000)}
+"""By device: the floating-point operations of a default audit, and its fewest and most queries."""
+USUAL_WORK_PER_PIXEL = 70_000
+"""A ResNet's. A network that does far fewer is held up by its memory, and so is little quicker."""
+MOST_IMAGES, MOST_PER_IMAGE = 1000, 2500
+SECONDS_PER_QUERY, SECONDS_PER_VALUE, SECONDS_PER_GENERATION = 1e-4, 2e-8, 3e-3
+"""About what the searches themselves take."""
+
+
+def operations(model: Model, shape: Shape, engine: EngineSettings) -> int | None:
+    """Those of one query, at the cost of one. None, at no cost, if the model is no module."""
+    if not isinstance(model.network, nn.Module):
+        return None
+    counter = FlopCounterMode(display=False)
+    with open_session(model, engine.device) as session, torch.no_grad(), suppress(ModelError):
+        image = torch.zeros(1, *shape, device=session.device)
+        with counter:
+            session.scores(image, of_classes=False)
+    return counter.get_total_flops()
+
+
+@dataclass
+class Effort:
+    """The dial, with the clock that `minutes` go by.
+
+    Attributes:
+        earlier_seconds: What the audit has taken before it was resumed or topped up.
+    """
+
+    minutes: float | None
+    max_queries: int | None
+    earlier_seconds: float = 0
+    _began: float = field(default_factory=time.perf_counter)
+
+    def __post_init__(self) -> None:
+        if self.max_queries is not None:
+            require_integer("An audit's max_queries", self.max_queries, least=FEWEST_QUERIES)
+        minutes = self.minutes
+        if minutes is not None and not (isinstance(minutes, Real) and 0 < minutes <= 1e6):
+            raise InputError(f"minutes must be above 0 and at most a million, not {minutes!r}.")
+
+    @property
+    def seconds(self) -> float:
+        return self.earlier_seconds + time.perf_counter() - self._began
+
+    @property
+    def seconds_left(self) -> float:
+        return math.inf if self.minutes is None else max(60 * self.minutes - self.seconds, 0)
+
+    def allowance(
+        self,
+        model: Model,
+        shape: Shape,
+        images: int,
+        device: str | None,
+        rate: float = math.inf,
+        work: int | None = None,
+    ) -> int:
+        """With no dial it owes nothing to the clock, so that a seed fixes the audit.
+
+        `rate` is the model's queries a second, and `work` the operations of one.
+        """
+        if self.minutes is not None:
+            each = 1 / max(rate, 0.01) + SECONDS_PER_QUERY + SECONDS_PER_VALUE * math.prod(shape)
+            fitting = max(int(60 * self.minutes / each), FEWEST_QUERIES)
+            return min(fitting, self.max_queries or fitting)
+        if self.max_queries is not None:
+            return self.max_queries
+        if model.remote:
+            return SERVED_QUERIES
+        on_gpu = model.differentiable and choose_device(device, model.network).type == "cuda"
+        kind, usual = "cuda" if on_gpu else "cpu", USUAL_WORK_PER_PIXEL * shape[1] * shape[2]
+        fewest, most = QUERIES[kind]
+        fitting = int(round(WORK[kind] / max(work or usual, usual / 3), -3))
+        return min(max(min(fitting, MOST_PER_IMAGE * images), fewest), most)
+
+
+def images_for(allowance: int, has_gradients: bool) -> int:
+    """The images and the queries for each grow alike. Without gradients each needs more."""
+    balanced = math.sqrt(allowance / (10 if has_gradients else 30))
+    images = min(balanced, max(allowance / 400, 4), MOST_IMAGES)
+    return int(round(images, -1) if images > 50 else round(images))
