@@ -33,7 +33,11 @@ def audit_chapter(folder: RunFolder) -> Chapter:
         Section("The terms", terms=wording.TERMS),
         _usual_bounds(summary),
         _least_changes(summary, rows),
-        Section("Other kinds of change", "Each is the middle one in size.", cards=cards[1:]),
+        Section(
+            "Other kinds of change",
+            "Of each kind, the one that is in the middle by its size.",
+            cards=cards[1:],
+        ),
         _fooling(folder, record),
         _per_class(folder, summary, rows),
         Section("Each search", "", _SEARCH_COLUMNS, list(map(_search_row, summary["trials"]))),
@@ -87,8 +91,8 @@ def _fooling(folder: RunFolder, record: Line) -> Section:
             Card(row["class_name"], [Picture.of(open_picture(run.file(row["image"])), caption)])
         )
     text = (
-        "These show nothing, and were made for the model to call them so. It took "
-        f"{record['summary']['fooling']['total_queries']:,} queries; `evo-attack fool` goes further."
+        "These show nothing, and were made to pass for the classes above them. That took "
+        f"{record['summary']['fooling']['queries']:,} queries. `evo-attack fool` goes further."
     )
     return Section("Meaningless images", text, cards=cards)
 

@@ -7,8 +7,8 @@ from evo_attack.results.formatting import classes_covered, interval_text, share
 
 Summary = Mapping[str, Any]
 KINDS = {
-    "linf": "Even noise (L-infinity)",
-    "l2": "Uneven noise (L2)",
+    "linf": "Even noise",
+    "l2": "Uneven noise",
     "pixel": "Single pixels",
     "patch": "A square patch",
 }
@@ -131,9 +131,7 @@ def next_steps(summary: Summary) -> list[str]:
     medians = {line["has"]: line["median"] for line in summary["attackers"]}
     if summary["fault"] or summary["errors"] or set(summary["finding_codes"]) & _SET_UP_FAULTS:
         steps.append("Put the model's set-up right first: `evo-attack check` helps with that.")
-    elif verdict in ("held", "inconclusive") or any(
-        case["inconclusive"] for case in summary["worst_case"]
-    ):
+    elif verdict != "easily_fooled":
         steps.append(
             f"To be surer, run it again with `--max-queries {4 * summary['allowance']}` and the "
             "same `--out`. It goes on from here."

@@ -62,7 +62,8 @@ def clean_accuracy(figures: Mapping[str, Any], total: int) -> str:
 
 def labelled_with(name: str, confidence: str) -> str:
     """A class, with the confidence from a table's cell if that has one."""
-    return f"{float(confidence):.0%} {name}" if confidence else name
+    name = f"class {name}" if name.isdigit() else name
+    return f"{name} ({float(confidence):.0%})" if confidence else name
 
 
 def query_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -41,7 +41,7 @@ class LeastChanges:
     @property
     def ceilings(self) -> dict[str, Threat]:
         """For each kind of threat that was searched, the largest change that counts."""
-        return {result.method.threat.name: result.method.threat for result in self.whole_runs}
+        return {result.method.threat.name: result.method.threat for result in self.whole_runs[::-1]}
 
     @property
     def attacked(self) -> Tensor:
@@ -111,7 +111,7 @@ class LeastChanges:
         return held
 
     def _likely_to_fall(self, threat: Threat) -> Tensor:
-        """A search that was still fooling images would fool as many again with each doubling.
+        """A search that was still fooling images would go on at the pace of its last two doublings.
 
         So many of the survivors with the least changes are in doubt.
         """
@@ -119,8 +119,8 @@ class LeastChanges:
         left, count = (self.attacked & (least > threat.bound)).nonzero()[:, 0], 0
         for result in self.by_queries(threat):
             budget = result.settings["budget"]
-            late = int((result.success & (2 * result.first_success > budget)).sum())
-            count = int(late * max(math.log2(THOROUGH_BUDGET / budget), 0))
+            late = int((result.success & (4 * result.first_success > budget)).sum())
+            count = int(late / 2 * max(math.log2(THOROUGH_BUDGET / budget), 0))
         nearest = left[least[left].argsort(stable=True)[:count]]
         return torch.zeros_like(self.attacked).index_fill_(0, nearest, True)
 

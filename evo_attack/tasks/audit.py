@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from statistics import median_low
 from typing import Any
 
 from evo_attack.criteria import WrongClass
@@ -13,6 +14,7 @@ from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError
 from evo_attack.executors.progress import OnProgress, announce
 from evo_attack.methods.audit_steps import Step, audit_steps, usual_threats
+from evo_attack.methods.query_only import Pixel
 from evo_attack.models.loading import load_model
 from evo_attack.models.model import Model
 from evo_attack.models.surrogates import AUTO, load_surrogates
@@ -22,6 +24,7 @@ from evo_attack.results.attack import Detail
 from evo_attack.results.audit import Audit
 from evo_attack.results.audit_findings import audit_findings
 from evo_attack.results.base import Note
+from evo_attack.results.fooling import Fooled
 from evo_attack.results.least_changes import THOROUGH_BUDGET, LeastChanges
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.storage.folder import RunFolder
@@ -35,7 +38,12 @@ from evo_attack.tasks.audit_effort import (
     images_for,
     operations,
 )
-from evo_attack.tasks.audit_fooling import FOOLING_PART, fooling_budget, fooling_images
+from evo_attack.tasks.audit_fooling import (
+    FOOLING_PART,
+    fooling_budget,
+    fooling_choices,
+    make_fooling_images,
+)
 from evo_attack.tasks.check import run_check
 from evo_attack.tasks.class_learning import Subject
 from evo_attack.tasks.survivors import SurvivorsRun
@@ -46,6 +54,7 @@ SPARE_SHARE, MOST_SPARE = 0.03, 300
 """Left unplanned, for retries and for knowing the model again."""
 LEAST_CLOSENESS = 0.15
 SURROGATE_PASSES = 2
+FEWEST_PIXELS = 5
 LEAST_GROWTH = 1.4
 """A top-up takes more images only if it can afford so many times more."""
 OpenFor = Callable[[Model, Selection], ImageSource]
@@ -79,28 +88,19 @@ class AuditRun:
     def run(self) -> Audit:
         folder = self.folder
         self._prepare()
-        shape, runner = self.subject.source.shape, self.runner
-        self.steps, self.changes = audit_steps(shape), LeastChanges(runner.trials)
-        ceilings = [step.entry.method.threat for step in self.steps if not step.entry.last]
+        shape = self.subject.source.shape
+        self.steps, self.changes = audit_steps(shape), LeastChanges(self.runner.trials)
         with private_global_generators(seed=0):
-            originals = self.subject.source.images(0, len(self.subject.source))
+            self._originals = self.subject.source.images(0, len(self.subject.source))
+        self._fooling_sent = self.runner.sent_by(FOOLING_PART)
         self._share_left, self._clock = 1.0, (time.perf_counter(), self._sent())
-        for number, step in enumerate(self.steps, 1):
-            if turn := self._turn(number, step):
-                trial = runner.run(turn)
-                self.changes.add_latest(originals, list(dict.fromkeys(ceilings)))
-                if folder and trial.result:
-                    folder.knows_model = True
+        self._take_steps(of_survivors=False)
         if not self.changes.whole_runs:
-            raise InputError(
-                "Too few queries are left for any search. Allow more, or fewer images."
-            )
-        fooled = fooling_images(
-            self.subject, self.changes.first, self.plan, self._has_gradients,
-            min(self._fooling_budget, self._fooling_sent + self._in_time()),
-            self.allowance - self._sent() + self._fooling_sent, self.selection.seed, self.engine,
-            folder, self._save_plan,
-        )  # fmt: skip
+            raise InputError("Too few queries are left for a search. Allow more, or fewer images.")
+        # Before the survivors, which get all that is left.
+        fooled = self._fooling_images()
+        self._fooling_sent = fooled.summary()["total_queries"] if fooled else 0
+        self._take_steps(of_survivors=True)
         threats = [own for own in usual_threats(shape) if own.name in self.changes.ceilings]
         check = self.plan["check"]
         audit = Audit(
@@ -116,6 +116,31 @@ class AuditRun:
             self._save_plan()
             save_audit(audit, folder, **self._description())
         return audit
+
+    def _take_steps(self, of_survivors: bool) -> None:
+        ceilings = [step.entry.method.threat for step in self.steps if not step.entry.last]
+        for number, step in enumerate(self.steps, 1):
+            if step.entry.last == of_survivors and (turn := self._turn(number, step)):
+                trial = self.runner.run(turn)
+                self.changes.add_latest(self._originals, list(dict.fromkeys(ceilings)))
+                if self.folder and trial.result:
+                    self.folder.knows_model = True
+
+    def _fooling_images(self) -> Fooled | None:
+        """They are made for the commonest classes of the sample."""
+        folder, sent = self.folder, self._fooling_sent
+        room, top_ups = self.allowance - self._sent() + sent, folder.top_ups if folder else 0
+        budget = int(min(fooling_budget(self.allowance), room, sent + self._in_time() / 8))
+        if "fooling" not in self.plan and not (folder and folder.finished):
+            self.plan["fooling"] = fooling_choices(self.changes.first, budget, self._has_gradients)
+        if not (chosen := self.plan["fooling"]):
+            return None
+        if chosen.get("top_ups") != top_ups:
+            chosen.update(budget=max(budget, chosen.get("budget", 0)), top_ups=top_ups)
+            self._save_plan()
+        return make_fooling_images(
+            self.subject, chosen, room, self.selection.seed, self.engine, folder
+        )
 
     def _prepare(self) -> None:
         """The check, whose better options are taken, and then the allowance and the images."""
@@ -190,9 +215,7 @@ class AuditRun:
                 if not by_default:
                     raise
                 loaded[shape] = []
-                text = (
-                    f"No surrogate was used, so the model may seem more robust than it is. {error}"
-                )
+                text = f"No surrogate was used, so the verdict may be too kind. {error}"
                 self.findings.append(Note(text, "no_surrogate"))
         return bool(loaded[shape])
 
@@ -202,14 +225,18 @@ class AuditRun:
             return False  # the model cannot support that threat
         if entry.sees == "gradients":
             return self._has_gradients
+        if step.without_gradients:
+            return not self._has_gradients
         if entry.labels_only and entry.method.threat.name == "linf":
             return self.plan["check"]["outputs"] != "labels"  # or it has been run already
         return self._has_surrogate() if entry.with_surrogate else True
 
     def _turn(self, number: int, step: Step) -> Turn | None:
         entry, runner, changes = step.entry, self.runner, self.changes
+        if step.narrows:
+            entry = entry._replace(method=Pixel(self._usual_pixels(step), shrink=True))
         settings = AttackSettings(
-            seed=self.selection.seed + entry.last, max_queries=max(self._cap, 1),
+            seed=self.selection.seed + entry.last, max_queries=max(self._cap - self._fooling_sent, 1),
             surrogate_passes=SURROGATE_PASSES,
         )  # fmt: skip
         done = min(self._sent() / self.allowance, 1)
@@ -232,6 +259,17 @@ class AuditRun:
         span = done, min(done + budget * len(places) / self.allowance, 1)
         return turn._replace(settings=replace(settings, budget=budget), span=span)
 
+    def _usual_pixels(self, step: Step) -> int:
+        """As many as have been enough for half of the images."""
+        most, changes = int(step.entry.method.threat.bound), self.changes
+        if "pixels" not in self.plan:
+            least = (
+                changes.distance["pixel"][changes.attacked].tolist() if changes.whole_runs else []
+            )
+            usual = median_low(least or [most])
+            self.plan["pixels"] = int(min(max(usual, FEWEST_PIXELS), most))
+        return self.plan["pixels"]
+
     def _weight(self, step: Step) -> float:
         """A survivor is worth more the nearer its least change is to the bound."""
         threat = step.entry.method.threat
@@ -249,8 +287,7 @@ class AuditRun:
         before = earlier["budget"] if earlier else 0
         old = len(set(places) & set(earlier["images"])) if earlier else 0
         spare = min(SPARE_SHARE * self.allowance, MOST_SPARE)
-        kept_back = spare + max(self._fooling_budget - self._fooling_sent, 0)
-        left = max(self.allowance - self._sent() - kept_back, 0)
+        left = max(self.allowance - self._sent() - spare, 0)
         # A gradient search cannot go on from its answers, so it is worth a fresh start or nothing.
         paid = old * before * (turn.entry.sees != "gradients")
         budget = (share * min(left, self._in_time()) + paid) / max(len(places), 1)
@@ -275,15 +312,8 @@ class AuditRun:
         return self.effort.seconds_left * (pace or self.allowance / (120 * self.effort.minutes))
 
     def _sent(self) -> int:
-        return self.plan["check"]["queries"] + self.runner.sent(after=self.runner.latest)
-
-    @property
-    def _fooling_budget(self) -> int:
-        return fooling_budget(self.allowance)
-
-    @property
-    def _fooling_sent(self) -> int:
-        return self.runner.sent_by(FOOLING_PART)
+        attacks = self.runner.sent(after=self.runner.latest)
+        return self.plan["check"]["queries"] + self._fooling_sent + attacks
 
     def _save_plan(self) -> None:
         if self.folder:

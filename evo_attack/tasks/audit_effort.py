@@ -17,7 +17,7 @@ from evo_attack.models.session import choose_device, open_session
 from evo_attack.settings import EngineSettings
 
 SERVED_QUERIES, FEWEST_QUERIES = 20_000, 500
-WORK, QUERIES = {"cpu": 8e12, "cuda": 8e14}, {"cpu": (6000, 100_000), "cuda": (50_000, 1_000_000)}
+WORK, QUERIES = {"cpu": 9e12, "cuda": 8e14}, {"cpu": (6000, 110_000), "cuda": (50_000, 1_000_000)}
 """By device: the floating-point operations of a default audit, and its fewest and most queries."""
 USUAL_WORK_PER_PIXEL = 70_000
 """A ResNet's. A network that does far fewer is held up by its memory, and so is little quicker."""
@@ -96,6 +96,6 @@ class Effort:
 
 def images_for(allowance: int, has_gradients: bool) -> int:
     """The images and the queries for each grow alike. Without gradients each needs more."""
-    balanced = math.sqrt(allowance / (10 if has_gradients else 30))
+    balanced = math.sqrt(allowance / (11 if has_gradients else 30))
     images = min(balanced, max(allowance / 400, 4), MOST_IMAGES)
     return int(round(images, -1) if images > 50 else round(images))

@@ -1,6 +1,5 @@
 """An audit's few fooling images."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from evo_attack.tasks.class_learning import Subject
 from evo_attack.tasks.fool import run_fooling
 from evo_attack.tasks.fool_job import FoolingTask
 
-FOOLING_PART = "99-fooling"
+FOOLING_PART = "fooling"
 SHARE, MOST_QUERIES, FEWEST_QUERIES = 0.05, 20_000, 20
 CLASSES, CONFIDENCE = 3, 0.99
 QUERIES_TO_EVOLVE = 600
@@ -25,37 +24,30 @@ def fooling_budget(allowance: int) -> int:
     return min(int(SHARE * allowance), MOST_QUERIES)
 
 
-def fooling_images(
+def fooling_choices(attack: Result, budget: int, has_gradients: bool) -> dict[str, Any] | None:
+    """The encoding, and the commonest classes of the attack's images. None if too few queries."""
+    if budget < FEWEST_QUERIES:
+        return None
+    evolves = budget >= CLASSES * QUERIES_TO_EVOLVE or not has_gradients
+    classes, counts = attack.labels.clamp(min=0).unique(return_counts=True)
+    count = CLASSES if budget >= QUERIES_TO_EVOLVE or not evolves else 1
+    return {
+        "encoding": (Shapes if evolves else GradientAscent).name,
+        "classes": classes[counts.argsort(descending=True, stable=True)[:count]].tolist(),
+    }
+
+
+def make_fooling_images(
     subject: Subject,
-    attack: Result,
-    plan: dict[str, Any],
-    has_gradients: bool,
-    budget: float,
+    chosen: dict[str, Any],
     room: int,
     seed: int,
     engine: EngineSettings,
-    folder: RunFolder | None,
-    save_plan: Callable[[], None],
-) -> Fooled | None:
-    """Of the commonest classes among the `attack`'s images. `room` is what the cap has left."""
-    top_ups, budget = folder.top_ups if folder else 0, int(min(budget, room))
-    if "fooling" not in plan:
-        if budget < FEWEST_QUERIES or (folder and folder.finished):
-            return None
-        evolves = budget >= CLASSES * QUERIES_TO_EVOLVE or not has_gradients
-        classes, counts = attack.labels.clamp(min=0).unique(return_counts=True)
-        count = CLASSES if budget >= QUERIES_TO_EVOLVE or not evolves else 1
-        chosen = classes[counts.argsort(descending=True, stable=True)[:count]].tolist()
-        encoding = (Shapes if evolves else GradientAscent).name
-        plan["fooling"] = {"encoding": encoding, "classes": chosen, "budget": 0, "top_ups": -1}
-    own = plan["fooling"]
-    if own["top_ups"] < top_ups:
-        own.update(budget=max(budget, own["budget"]), top_ups=top_ups)
-        save_plan()
-    limits = FoolingLimits(own["budget"], None, CONFIDENCE, max(room, 2))
-    task = FoolingTask(
-        subject.source.shape, ENCODINGS[own["encoding"]](),
-        torch.tensor(own["classes"], device="cpu"), limits, engine, None,
-    )  # fmt: skip
-    with run_folder(folder.path / FOOLING_PART if folder else None, "fooling", folder) as part:
-        return run_fooling(subject.model, task, {seed: part}, None, is_a_part=True)[0]
+    audit: RunFolder | None,
+) -> Fooled:
+    """`chosen` has a `budget` too, and `room` is what the audit's cap has left."""
+    limits = FoolingLimits(chosen["budget"], None, CONFIDENCE, max(room, 2))
+    classes, encoding = torch.tensor(chosen["classes"], device="cpu"), ENCODINGS[chosen["encoding"]]
+    task = FoolingTask(subject.source.shape, encoding(), classes, limits, engine, None)
+    with run_folder(audit.path / FOOLING_PART if audit else None, "fooling", audit) as folder:
+        return run_fooling(subject.model, task, {seed: folder}, None, is_a_part=True)[0]
