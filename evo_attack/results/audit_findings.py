@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evo_attack.results.attack import Detail
+from evo_attack.results.audit_wording import KINDS
 from evo_attack.results.base import Note, notes_of
 from evo_attack.results.commands import option_words
 from evo_attack.results.findings import about_the_model, clearly_many
@@ -16,10 +17,9 @@ _PUT_RIGHT = {"low_accuracy", "better_setting", "server_resizes"}
 
 def audit_findings(check: Mapping[str, Any], changes: LeastChanges) -> list[Note]:
     found = list(_about_the_set_up(check))
-    known = {note.code for note in found} | {"cut_off"}  # which makes images inconclusive here
+    # Here a cut makes images inconclusive, and the check has already looked for a server's size.
+    known = {note.code for note in found} | {"cut_off", "may_resize"}
     known |= {"near_chance"} if "low_accuracy" in known else set()
-    # The check has looked for the server's size, so it is no remedy.
-    known |= {"may_resize"}
     results = [trial.result for trial in changes.trials if trial.result]
     found += [
         Note(note if note.code == "one_class" else f"{note[0].upper()}{note[1:]}", note.code)
@@ -32,10 +32,12 @@ def audit_findings(check: Mapping[str, Any], changes: LeastChanges) -> list[Note
             "than it seems here. Give that size as `--shape`.", "may_resize",
         ))  # fmt: skip
     found += _about_gradients(changes)
-    skipped = {t.threat.name for t in changes.trials if t.skipped} - changes.ceilings.keys()
-    if skipped:
-        reason = next(t.skipped for t in reversed(changes.trials) if t.threat.name in skipped)
-        text = f"The verdict leaves out these threats: {', '.join(sorted(skipped))}. {reason}"
+    if left_out := [family for family in KINDS if family not in changes.ceilings]:
+        reasons = (
+            t.skipped for t in changes.trials[::-1] if t.skipped and t.threat.name in left_out
+        )
+        names = ", ".join(KINDS[family].lower() for family in left_out)
+        text = f"The verdict leaves out {names}. {next(reasons, 'The queries were too few.')}"
         found.append(Note(text, "threats_left_out"))
     return list(dict.fromkeys(found))
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from evo_attack.results.attack import Result, Status
 from evo_attack.results.audit import Audit
 from evo_attack.results.comparison import Trial, WorstCase, worst_cases
-from evo_attack.threats import Threat
 
 CLEAN = "no attack"
 
@@ -113,16 +112,12 @@ def _of_case(case: WorstCase) -> Outcomes:
 
 
 def of_audit(audit: Audit) -> Judged:
-    outcomes = [
-        replace(_of_audit(audit, own.name, own.bound, str(own)), **_verdicts(audit, own))
-        for own in audit.threats
-    ]
+    outcomes = []
+    for threat in audit.threats:
+        robust, undecided = _split(audit.statuses(threat))
+        by_least = _of_audit(audit, threat.name, threat.bound, str(threat))
+        outcomes.append(replace(by_least, robust=robust, undecided=undecided))
     return Judged.of(audit.model, audit.changes.first, outcomes, audit)
-
-
-def _verdicts(audit: Audit, threat: Threat) -> dict:
-    robust, undecided = _split(audit.statuses(threat))
-    return {"robust": robust, "undecided": undecided}
 
 
 def at_median_changes(before: Audit, after: Audit) -> list[tuple[Outcomes, Outcomes]]:

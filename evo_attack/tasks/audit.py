@@ -1,12 +1,11 @@
 """An audit: a check, the least change under each threat, the survivors, and fooling images."""
 
-import math
-import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from statistics import median_low
 from typing import Any
+
+import torch
 
 from evo_attack.criteria import WrongClass
 from evo_attack.data.sampling import Selection
@@ -25,22 +24,21 @@ from evo_attack.results.audit import Audit
 from evo_attack.results.audit_findings import audit_findings
 from evo_attack.results.base import Note
 from evo_attack.results.fooling import Fooled
-from evo_attack.results.least_changes import THOROUGH_BUDGET, LeastChanges
-from evo_attack.settings import AttackSettings, EngineSettings
+from evo_attack.results.least_changes import LeastChanges
+from evo_attack.settings import AttackSettings, EngineSettings, FoolingLimits
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.identity import model_identity
 from evo_attack.storage.tables import save_audit
 from evo_attack.storage.top_up import sample_of, selection_in
+from evo_attack.tasks.audit_budgets import Budgets
 from evo_attack.tasks.audit_effort import (
-    SECONDS_PER_GENERATION,
     SERVED_QUERIES,
     Effort,
+    counting_operations,
     images_for,
-    operations,
 )
 from evo_attack.tasks.audit_fooling import (
-    FOOLING_PART,
-    fooling_budget,
+    CONFIDENCE,
     fooling_choices,
     make_fooling_images,
 )
@@ -49,12 +47,9 @@ from evo_attack.tasks.class_learning import Subject
 from evo_attack.tasks.survivors import SurvivorsRun
 from evo_attack.tasks.trials import TrialRunner, Turn
 
-LEAST_BUDGET = 12
-SPARE_SHARE, MOST_SPARE = 0.03, 300
-"""Left unplanned, for retries and for knowing the model again."""
 LEAST_CLOSENESS = 0.15
 SURROGATE_PASSES = 2
-FEWEST_PIXELS = 5
+FEWEST_PIXELS, FEWEST_PER_IMAGE = 5, 100
 LEAST_GROWTH = 1.4
 """A top-up takes more images only if it can afford so many times more."""
 OpenFor = Callable[[Model, Selection], ImageSource]
@@ -92,14 +87,12 @@ class AuditRun:
         self.steps, self.changes = audit_steps(shape), LeastChanges(self.runner.trials)
         with private_global_generators(seed=0):
             self._originals = self.subject.source.images(0, len(self.subject.source))
-        self._fooling_sent = self.runner.sent_by(FOOLING_PART)
-        self._share_left, self._clock = 1.0, (time.perf_counter(), self._sent())
+        self.budgets = Budgets(self.allowance, self.effort, self.plan, self.runner, folder)
+        self._share_left = 1.0
         self._take_steps(of_survivors=False)
         if not self.changes.whole_runs:
             raise InputError("Too few queries are left for a search. Allow more, or fewer images.")
-        # Before the survivors, which get all that is left.
-        fooled = self._fooling_images()
-        self._fooling_sent = fooled.summary()["total_queries"] if fooled else 0
+        fooled = self._fooling_images()  # before the survivors, which get all that is left
         self._take_steps(of_survivors=True)
         threats = [own for own in usual_threats(shape) if own.name in self.changes.ceilings]
         check = self.plan["check"]
@@ -113,7 +106,7 @@ class AuditRun:
             audit = replace(audit, seconds=seconds, notes=notes)
             folder.update(summary=audit.summary())
         elif folder:
-            self._save_plan()
+            self.budgets.save_plan()
             save_audit(audit, folder, **self._description())
         return audit
 
@@ -127,20 +120,18 @@ class AuditRun:
                     self.folder.knows_model = True
 
     def _fooling_images(self) -> Fooled | None:
-        """They are made for the commonest classes of the sample."""
-        folder, sent = self.folder, self._fooling_sent
-        room, top_ups = self.allowance - self._sent() + sent, folder.top_ups if folder else 0
-        budget = int(min(fooling_budget(self.allowance), room, sent + self._in_time() / 8))
-        if "fooling" not in self.plan and not (folder and folder.finished):
+        budgets, budget = self.budgets, self.budgets.for_fooling()
+        if not self.plan.get("fooling"):
             self.plan["fooling"] = fooling_choices(self.changes.first, budget, self._has_gradients)
+            budgets.save_plan()
         if not (chosen := self.plan["fooling"]):
             return None
-        if chosen.get("top_ups") != top_ups:
-            chosen.update(budget=max(budget, chosen.get("budget", 0)), top_ups=top_ups)
-            self._save_plan()
-        return make_fooling_images(
-            self.subject, chosen, room, self.selection.seed, self.engine, folder
+        limits = FoolingLimits(budget, None, CONFIDENCE, max(budgets.fooling_room, 2))
+        fooled = make_fooling_images(
+            self.subject, chosen, limits, self.selection.seed, self.engine, self.folder
         )
+        budgets.fooling_sent = fooled.summary()["total_queries"]
+        return fooled
 
     def _prepare(self) -> None:
         """The check, whose better options are taken, and then the allowance and the images."""
@@ -167,10 +158,15 @@ class AuditRun:
                 settings={"allowance": self.allowance, "seed": selection.seed, "surrogate": named},
                 images={"count": min(plan["images"], plan["total"])},
             )
-        self._cap = self.allowance - check["queries"]
+        room = self.allowance - check["queries"]
         self.subject = Subject(
-            model, lambda own: self.open_for(own, selection), engine, self._cap, None, [folder]
+            model, lambda own: self.open_for(own, selection), engine, room, None, [folder]
         )
+        if (images := len(self.subject.source)) * FEWEST_PER_IMAGE > self.allowance:
+            raise InputError(
+                f"{self.allowance:,} queries are too few for an audit of {images:,} images. Leave "
+                f"out limit, or allow {images * FEWEST_PER_IMAGE:,} or more (--max-queries)."
+            )
         self.runner = TrialRunner(
             [self.subject], WrongClass(), None, None, engine, self.progress, folder
         )
@@ -187,12 +183,11 @@ class AuditRun:
         most = effort.max_queries or (SERVED_QUERIES if model.remote else None)
         if model.remote and (effort.max_queries or not effort.minutes):
             announce(model, most, UNLIMITED)
-        checked = run_check(model, open_all, self.engine, most and most // 4)
-        by_default = effort.max_queries is None and effort.minutes is None
-        work = operations(model, checked.shape, self.engine) if by_default else None
-        queries = checked.queries + (work is not None)
-        summary = replace(checked, queries=queries).summary() | {"shape": list(checked.shape)}
-        self.plan |= {"check": summary, "operations": work}
+        engine = replace(self.engine, compile=False)  # which so few queries would not repay
+        with counting_operations(model) as counts:
+            checked = run_check(model, open_all, engine, most and most // 4)
+        self.plan["check"] = checked.summary() | {"shape": list(checked.shape)}
+        self.plan["operations"] = sum(counts) // checked.queries
 
     @property
     def _has_gradients(self) -> bool:
@@ -236,10 +231,11 @@ class AuditRun:
         if step.narrows:
             entry = entry._replace(method=Pixel(self._usual_pixels(step), shrink=True))
         settings = AttackSettings(
-            seed=self.selection.seed + entry.last, max_queries=max(self._cap - self._fooling_sent, 1),
+            seed=self.selection.seed + entry.last,
+            max_queries=max(self.budgets.for_attacks, 1),
             surrogate_passes=SURROGATE_PASSES,
-        )  # fmt: skip
-        done = min(self._sent() / self.allowance, 1)
+        )
+        done = min(self.budgets.sent / self.allowance, 1)
         turn = Turn(number, self.given.name, self.subject, entry, settings, (done, done))
         begun, places = runner.has_begun(turn), list(self.subject.source.places)
         if not self._applies(step) and not begun:
@@ -254,7 +250,7 @@ class AuditRun:
         else:
             share = step.weight / self._share_left
             self._share_left -= step.weight
-        if not (budget := self._budget(turn, places, share)):
+        if not (budget := self.budgets.for_each_image(turn, places, share)):
             return None
         span = done, min(done + budget * len(places) / self.allowance, 1)
         return turn._replace(settings=replace(settings, budget=budget), span=span)
@@ -263,10 +259,12 @@ class AuditRun:
         """As many as have been enough for half of the images."""
         most, changes = int(step.entry.method.threat.bound), self.changes
         if "pixels" not in self.plan:
-            least = (
-                changes.distance["pixel"][changes.attacked].tolist() if changes.whole_runs else []
+            found = (
+                changes.distance["pixel"][changes.attacked]
+                if changes.whole_runs
+                else torch.zeros(0)
             )
-            usual = median_low(least or [most])
+            usual = float(found.median()) if len(found) else most
             self.plan["pixels"] = int(min(max(usual, FEWEST_PIXELS), most))
         return self.plan["pixels"]
 
@@ -275,50 +273,6 @@ class AuditRun:
         threat = step.entry.method.threat
         least = self.changes.distance[threat.name][self.changes.survivors(threat)]
         return step.weight * float((threat.bound / least).clamp(min=LEAST_CLOSENESS).sum())
-
-    def _budget(self, turn: Turn, places: list[int], share: float) -> int:
-        """For each of these images, from a share of what is left. 0 leaves the step out."""
-        top_ups = self.folder.top_ups if self.folder else 0
-        earlier = self.plan.setdefault("steps", {}).get(turn.part)
-        if earlier and earlier["top_ups"] == top_ups:
-            return earlier["budget"]
-        if self.folder and self.folder.finished:
-            return 0
-        before = earlier["budget"] if earlier else 0
-        old = len(set(places) & set(earlier["images"])) if earlier else 0
-        spare = min(SPARE_SHARE * self.allowance, MOST_SPARE)
-        left = max(self.allowance - self._sent() - spare, 0)
-        # A gradient search cannot go on from its answers, so it is worth a fresh start or nothing.
-        paid = old * before * (turn.entry.sees != "gradients")
-        budget = (share * min(left, self._in_time()) + paid) / max(len(places), 1)
-        most = max(THOROUGH_BUDGET, 2 * self.allowance / len(self.subject.source))
-        in_time = before + share * self.effort.seconds_left / SECONDS_PER_GENERATION if share else 0
-        budget = int(min(budget, most, in_time))
-        if budget < LEAST_BUDGET and places and LEAST_BUDGET * len(places) <= left:
-            budget = LEAST_BUDGET
-        if not places or budget < LEAST_BUDGET or (not paid and budget < 1.5 * before):
-            budget = before
-        if budget := max(budget, before):
-            self.plan["steps"][turn.part] = {"top_ups": top_ups, "budget": budget, "images": places}
-            self._save_plan()
-        return budget
-
-    def _in_time(self) -> float:
-        """The queries that the minutes have left, at the pace so far."""
-        if self.effort.minutes is None:
-            return math.inf
-        began, sent = self._clock
-        pace = (self._sent() - sent) / (time.perf_counter() - began)
-        return self.effort.seconds_left * (pace or self.allowance / (120 * self.effort.minutes))
-
-    def _sent(self) -> int:
-        attacks = self.runner.sent(after=self.runner.latest)
-        return self.plan["check"]["queries"] + self._fooling_sent + attacks
-
-    def _save_plan(self) -> None:
-        if self.folder:
-            self.plan["seconds"] = self.effort.seconds
-            self.folder.describe(plan=self.plan)
 
     def _description(self) -> dict[str, Any]:
         surrogate = self.surrogate

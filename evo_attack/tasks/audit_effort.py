@@ -2,19 +2,18 @@
 
 import math
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from evo_attack.data.image_format import Shape
-from evo_attack.errors import InputError, ModelError, require_integer
+from evo_attack.errors import InputError, require_integer
 from evo_attack.models.model import Model
-from evo_attack.models.session import choose_device, open_session
-from evo_attack.settings import EngineSettings
+from evo_attack.models.session import choose_device
 
 SERVED_QUERIES, FEWEST_QUERIES = 20_000, 500
 WORK, QUERIES = {"cpu": 9e12, "cuda": 8e14}, {"cpu": (6000, 110_000), "cuda": (50_000, 1_000_000)}
@@ -26,16 +25,20 @@ SECONDS_PER_QUERY, SECONDS_PER_VALUE, SECONDS_PER_GENERATION = 1e-4, 2e-8, 3e-3
 """About what the searches themselves take."""
 
 
-def operations(model: Model, shape: Shape, engine: EngineSettings) -> int | None:
-    """Those of one query, at the cost of one. None, at no cost, if the model is no module."""
-    if not isinstance(model.network, nn.Module):
-        return None
-    counter = FlopCounterMode(display=False)
-    with open_session(model, engine.device) as session, torch.no_grad(), suppress(ModelError):
-        image = torch.zeros(1, *shape, device=session.device)
-        with counter:
-            session.scores(image, of_classes=False)
-    return counter.get_total_flops()
+@contextmanager
+def counting_operations(model: Model) -> Iterator[list[int]]:
+    """Gathers those of each call to a convolution or a linear layer, if the model shows any."""
+    counts: list[int] = []
+
+    def note(layer: Any, _: object, output: Any) -> None:
+        counts.append(2 * output.numel() * math.prod(layer.weight.shape[1:]))
+
+    layers = model.network.modules() if isinstance(model.network, nn.Module) else ()
+    with ExitStack() as hooks:
+        for layer in layers:
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                hooks.enter_context(layer.register_forward_hook(note))
+        yield counts
 
 
 @dataclass

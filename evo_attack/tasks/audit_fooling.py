@@ -40,13 +40,11 @@ def fooling_choices(attack: Result, budget: int, has_gradients: bool) -> dict[st
 def make_fooling_images(
     subject: Subject,
     chosen: dict[str, Any],
-    room: int,
+    limits: FoolingLimits,
     seed: int,
     engine: EngineSettings,
     audit: RunFolder | None,
 ) -> Fooled:
-    """`chosen` has a `budget` too, and `room` is what the audit's cap has left."""
-    limits = FoolingLimits(chosen["budget"], None, CONFIDENCE, max(room, 2))
     classes, encoding = torch.tensor(chosen["classes"], device="cpu"), ENCODINGS[chosen["encoding"]]
     task = FoolingTask(subject.source.shape, encoding(), classes, limits, engine, None)
     with run_folder(audit.path / FOOLING_PART if audit else None, "fooling", audit) as folder:
