@@ -45,7 +45,7 @@ def test_curves_and_medians_use_the_first_success(method, options, tmp_path):
     assert result.summary()["median_queries_to_fool"] == 3
     assert (result.success_within(2), result.success_within(3)) == (0, 1)
     assert result.plot().axes[0].lines[0].get_ydata()[:3].tolist() == [0, 0, 100]
-    assert "a median of 3." in text_of(tmp_path / "report.html")
+    assert "median success took 3 queries" in text_of(tmp_path / "report.html")
 
 
 def test_a_model_that_gives_labels_has_no_confidence(command):

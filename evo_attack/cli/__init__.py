@@ -3,6 +3,7 @@
 Its modules import the engine, and with it torch, only once a command runs.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -53,6 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if code == ExitCode.INTERRUPTED:
         sys.stderr.flush()
         os._exit(code)  # all is saved, and a stalled request must not hold the exit up
+    if "triton" in sys.modules:  # which reports every object that outlives it as a leak
+        gc.unfreeze()
     sys.exit(code)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, is_dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -17,6 +17,7 @@ from evo_attack.cli.gate import Gate, parse_gate
 from evo_attack.cli.terminal import ExitCode, print_closing, print_table, progress_bar
 from evo_attack.errors import require_integer
 from evo_attack.methods.base import Method
+from evo_attack.methods.with_gradients import APGD
 from evo_attack.results.formatting import (
     NOT_AVAILABLE,
     classes_covered,
@@ -44,6 +45,11 @@ Runs = Annotated[
 MOST_IN_A_MATRIX = 10
 
 
+@dataclass(frozen=True)
+class _TypedAPGD(APGD):
+    runs: Annotated[int | None, Parameter(name="--restarts")] = None  # --runs repeats an attack
+
+
 def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
     def command(
         model: options.ModelSpec,
@@ -69,7 +75,8 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         output: options.OutputOptions = None,
     ) -> ExitCode:
         require_integer("runs", runs)
-        method, chosen = method or method_type(), options.given(settings)
+        method = method_type(**asdict(method)) if is_dataclass(method) else method_type()
+        chosen = options.given(settings)
         output, engine = output or options.Output(), engine or EngineSettings()
         gate = Gate(parse_gate(fail_under, [method.threat.name], [model]), baseline)
         chosen |= gate.sample(output.out, limit, first, chosen.get("seed"))
@@ -104,7 +111,8 @@ def attack_command(method_type: type[Method]) -> Callable[..., ExitCode]:
         case = summary | {"model": loaded.name, "place": 1, "family": method.threat.name}
         return gate.conclude(folder, summary, [case], output.json, show)
 
-    own_options: Any = Annotated[method_type | None, options.flattened(options.METHOD)]
+    typed: Any = _TypedAPGD if method_type is APGD else method_type
+    own_options: Any = Annotated[typed | None, options.flattened(options.METHOD)]
     command.__annotations__["method"] = own_options
     command.__name__ = method_type.name
     command.__doc__ = (inspect.getdoc(method_type) or "").partition("\n\n")[0]

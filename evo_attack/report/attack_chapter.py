@@ -47,9 +47,7 @@ def attack_chapter(folder: RunFolder) -> Chapter:
         "not fooled by a sound search. A larger budget or another method may fool more.",
     ]
     if summary["fooled"]:
-        verdict[1] += (
-            f" Half of the successes took at most {summary['median_queries_to_fool']:,.0f} queries."
-        )
+        verdict[1] += f" The median success took {summary['median_queries_to_fool']:,.0f} queries."
     if summary["surrogates"]:
         verdict[1] += f" The attacker had {' and '.join(summary['surrogates'])} to practise on."
     if summary["inconclusive"]:
@@ -114,7 +112,8 @@ def attack_command(record: dict[str, Any], runs: int = 1) -> str:
     if (runs := max(runs, settings["seed"] - seed + 1)) > 1:
         most = settings["max_queries"]
         settings = settings | {"seed": seed, "runs": runs, "max_queries": most and most * runs}
-    return command(method["name"], [record["model"]], images, method, settings)
+    options = {"restarts" if key == "runs" else key: value for key, value in method.items()}
+    return command(method["name"], [record["model"]], images, options, settings)
 
 
 def on_clean_images(name: str, figures: dict[str, Any], total: int, run: dict[str, Any]) -> str:

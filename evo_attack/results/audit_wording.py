@@ -1,11 +1,13 @@
 """An audit's summary in plain words, for the terminal and for the report's first screen."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evo_attack.results.formatting import classes_covered, interval_text, share
 
 Summary = Mapping[str, Any]
+BRIEF_SEARCH = 40
 KINDS = {
     "linf": "Even noise",
     "l2": "Uneven noise",
@@ -33,8 +35,8 @@ TERMS = {
     "Scores and labels": "The model's confidence in each class, or only the name of its top class.",
     "Robust": "Right on the image, and not fooled within the bound by a sound search. That is no "
     "proof: a longer search may fool more.",
-    "Inconclusive": "Not fooled, but the search showed too little, or was still fooling other "
-    "images when it ended. Such an image never counts as robust.",
+    "Inconclusive": "Not fooled, but the search showed too little, or a longer one may well "
+    "succeed. Such an image never counts as robust.",
     "95% interval": "Where the figure would probably lie on all images of this kind.",
 }
 
@@ -92,6 +94,11 @@ def attacker_rows(summary: Summary) -> list[tuple[str, str, str]]:
             rows.append((name, _median("linf", line["median"]), f"{cost} {unit}"))
         elif has != "surrogate":
             rows.append((name, "not measured", ""))
+    least = next((own["median"] for own in summary["least_changes"] if own["family"] == "linf"), 0)
+    if least and all(least < (line["median"] or math.inf) for line in lines.values()):
+        spent = sum(own["queries"] for own in summary["trials"] if own["family"] == "linf")
+        cost = f"{spent // summary['attacked']:,} queries"
+        rows.append(("All of these, for longer", amount("linf", least), cost))
     return rows
 
 
@@ -109,6 +116,10 @@ def bound_rows(summary: Summary) -> list[tuple[str, ...]]:
     ]
 
 
+def _most_inconclusive(summary: Summary) -> int:
+    return max((case["inconclusive"] for case in summary["worst_case"]), default=0)
+
+
 def certainty(summary: Summary) -> Iterator[str]:
     images = f"{summary['attacked']:,} image{'s' * (summary['attacked'] != 1)}"
     yield (
@@ -121,9 +132,12 @@ def certainty(summary: Summary) -> Iterator[str]:
         size = amount("linf", high or low)
         size = size if low == high else f"{low:.0f} to {size}" if high else f"{size} or more"
         yield f"On more such images, the even noise that fools half would probably be {size}."
-    if doubts := max((case["inconclusive"] for case in summary["worst_case"]), default=0):
+    if doubts := _most_inconclusive(summary):
         yield f"Up to {doubts:,} are inconclusive at some bound, and do not count as robust."
-    yield "A longer search may find smaller changes, so the model is at most this robust."
+    briefly = min(own["budget"] or math.inf for own in summary["trials"]) < BRIEF_SEARCH
+    yield "A longer search may find smaller changes, so the model is at most this robust." + (
+        " Some searches were brief: far fewer pixels, and smaller patches, may well do." * briefly
+    )
 
 
 def next_steps(summary: Summary) -> list[str]:
@@ -131,7 +145,7 @@ def next_steps(summary: Summary) -> list[str]:
     medians = {line["has"]: line["median"] for line in summary["attackers"]}
     if summary["fault"] or summary["errors"] or set(summary["finding_codes"]) & _SET_UP_FAULTS:
         steps.append("Put the model's set-up right first: `evo-attack check` helps with that.")
-    elif verdict != "easily_fooled":
+    elif verdict != "easily_fooled" or 10 * _most_inconclusive(summary) > summary["attacked"]:
         steps.append(
             f"To be surer, run it again with `--max-queries {4 * summary['allowance']}` and the "
             "same `--out`. It goes on from here."

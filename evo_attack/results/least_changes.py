@@ -13,6 +13,8 @@ from evo_attack.threats import Threat
 
 THOROUGH_BUDGET = 5000
 """What a default comparison spends on each survivor."""
+SHRINKING = 0.25
+"""The least noise that queries find falls with about this power of their number."""
 _ERRORS = (Detail.INVALID, Detail.FAILED, Detail.OUT_OF_BOUND)
 
 
@@ -75,7 +77,7 @@ class LeastChanges:
         doubted = self._where(within, Detail.UNCONFIRMED)
         for smaller in searched:
             if smaller.name == threat.name and smaller.bound <= threat.bound:
-                doubted |= self._likely_to_fall(smaller)
+                doubted |= self._likely_to_fall(smaller) | self._within_reach(smaller)
         holding = {
             Status.ALREADY_WRONG: ~self.attacked,
             Status.FOOLED: self.distance[threat.name] <= threat.bound,
@@ -123,6 +125,23 @@ class LeastChanges:
             count = int(late / 2 * max(math.log2(THOROUGH_BUDGET / budget), 0))
         nearest = left[least[left].argsort(stable=True)[:count]]
         return torch.zeros_like(self.attacked).index_fill_(0, nearest, True)
+
+    def _within_reach(self, threat: Threat) -> Tensor:
+        """Where noise by queries alone came so near that a thorough search may reach the bound."""
+        searches = [
+            trial
+            for trial in self.trials
+            if trial.entry.last and trial.threat.name == threat.name in ("linf", "l2")
+            and trial.threat.bound >= threat.bound and trial.result
+        ]  # fmt: skip
+        budgets = [
+            t.result.settings["budget"] for t in searches if t.result and t.sees != "gradients"
+        ]
+        reach = (THOROUGH_BUDGET / max(budgets, default=THOROUGH_BUDGET)) ** SHRINKING
+        by_gradients = self._where(
+            [t for t in searches if t.sees == "gradients"], Status.BUDGET_SPENT
+        )
+        return (self.distance[threat.name] <= reach * threat.bound) & ~by_gradients
 
     def _where(self, trials: list[Trial], outcome: Status | Detail) -> Tensor:
         return ended_so(self.first.index, trials, outcome)

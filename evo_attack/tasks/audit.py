@@ -49,7 +49,8 @@ from evo_attack.tasks.trials import TrialRunner, Turn
 
 LEAST_CLOSENESS = 0.15
 SURROGATE_PASSES = 2
-FEWEST_PIXELS, FEWEST_PER_IMAGE = 5, 100
+FEWEST_PIXELS, PIXELS_PER_QUERY = 5, 0.25
+FEWEST_PER_IMAGE = 100
 LEAST_GROWTH = 1.4
 """A top-up takes more images only if it can afford so many times more."""
 OpenFor = Callable[[Model, Selection], ImageSource]
@@ -256,7 +257,7 @@ class AuditRun:
         return turn._replace(settings=replace(settings, budget=budget), span=span)
 
     def _usual_pixels(self, step: Step) -> int:
-        """As many as have been enough for half of the images."""
+        """As many as have been enough for half of the images, if so many can be dropped in time."""
         most, changes = int(step.entry.method.threat.bound), self.changes
         if "pixels" not in self.plan:
             found = (
@@ -265,6 +266,7 @@ class AuditRun:
                 else torch.zeros(0)
             )
             usual = float(found.median()) if len(found) else most
+            usual = min(usual, PIXELS_PER_QUERY * self.allowance / len(self.subject.source))
             self.plan["pixels"] = int(min(max(usual, FEWEST_PIXELS), most))
         return self.plan["pixels"]
 

@@ -16,11 +16,13 @@ from evo_attack.models.model import Model
 from evo_attack.models.session import choose_device
 
 SERVED_QUERIES, FEWEST_QUERIES = 20_000, 500
-WORK, QUERIES = {"cpu": 9e12, "cuda": 8e14}, {"cpu": (6000, 110_000), "cuda": (50_000, 1_000_000)}
+WORK, QUERIES = {"cpu": 9e12, "cuda": 8e14}, {"cpu": (6000, 400_000), "cuda": (50_000, 1_000_000)}
 """By device: the floating-point operations of a default audit, and its fewest and most queries."""
 USUAL_WORK_PER_PIXEL = 70_000
 """A ResNet's. A network that does far fewer is held up by its memory, and so is little quicker."""
-MOST_IMAGES, MOST_PER_IMAGE = 1000, 2500
+ENOUGH_IMAGES = 100
+"""From here on, the searches grow until each image has 4,000 queries."""
+MOST_IMAGES, MOST_PER_IMAGE = 1000, 4000
 SECONDS_PER_QUERY, SECONDS_PER_VALUE, SECONDS_PER_GENERATION = 1e-4, 2e-8, 3e-3
 """About what the searches themselves take."""
 
@@ -100,5 +102,6 @@ class Effort:
 def images_for(allowance: int, has_gradients: bool) -> int:
     """The images and the queries for each grow alike. Without gradients each needs more."""
     balanced = math.sqrt(allowance / (11 if has_gradients else 30))
+    balanced = min(balanced, max(ENOUGH_IMAGES, math.sqrt(allowance / 40)))
     images = min(balanced, max(allowance / 400, 4), MOST_IMAGES)
     return int(round(images, -1) if images > 50 else round(images))

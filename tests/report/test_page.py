@@ -175,7 +175,7 @@ def test_fooling_and_training_pages(browser, tmp_path):
             "--std",
             0.9,
         ),
-        ("pixel", "demo:mnist", "demo:mnist", "--limit", 4, "--seed", 2, "--runs", 2),
+        ("apgd", "demo:mnist", "demo:mnist", "--limit", 4, "--restarts", 3, "--runs", 2),
         ("fool", "demo:mnist", "--paper", "--children", 9, "--classes", "1,2"),
         ("compare", "demo:mnist", "demo:mnist", "--limit", 3, "--threats", "linf", "--linf", 0.1),
     ],

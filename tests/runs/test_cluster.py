@@ -10,7 +10,7 @@ import torch
 from distributed import Client, LocalCluster
 
 import evo_attack as ea
-from evo_attack.oracle.statistics import LOST
+from evo_attack.oracle.statistics import LOST, UNUSED
 from evo_attack.storage import checkpoints
 from evo_attack.testing.toys import SHAPE, Linear, random_images, same_results
 from tests.servers.fake import FakeServer
@@ -122,7 +122,14 @@ def test_an_interrupted_job_repeats_only_what_a_worker_had_not_sent(scheduler, t
     resumed, unbroken = run(stalls, scheduler=scheduler, out=out), run(Linear())
     assert torch.equal(resumed.confidence, unbroken.confidence)
     assert 0 < resumed.overhead[LOST] <= len(IMAGES)
-    assert not list(out.glob("checkpoint/*answers*"))
+    if kind == "attack":  # the answers have come back, and a top-up takes them out again
+        larger, at_once = (
+            ea.attack(model, IMAGES, None, ea.Pixel(1), 80, **options)
+            for model, options in ((stalls, {"scheduler": scheduler, "out": out}), (Linear(), {}))
+        )
+        assert same_results(larger, at_once) and larger.overhead[UNUSED] <= len(IMAGES) + 2
+    else:
+        assert not list(out.glob("checkpoint/*answers*"))
 
 
 def test_answers_from_before_the_model_failed_are_not_paid_for_again(scheduler, tmp_path):

@@ -80,6 +80,6 @@ def test_an_interrupted_last_search_goes_on(tmp_path):
     run = partial(compare, Linear(), 200, out=tmp_path)
     with pytest.raises(KeyboardInterrupt):
         run(progress=interrupt)
-    with pytest.raises(ea.InputError, match="last_budget was 200 and is now 300"):
-        compare(Linear(), 300, out=tmp_path)
+    with pytest.raises(ea.InputError, match="last_budget was 200 and is now 150"):
+        compare(Linear(), 150, out=tmp_path)
     assert run().summary()["worst_case"] == compare(Linear(), 200).summary()["worst_case"]

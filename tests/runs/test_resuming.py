@@ -116,7 +116,7 @@ def test_changed_inputs_are_refused_by_name(tmp_path):
     before, changed = (tmp_path / "results.csv").read_bytes(), IMAGES.clone()
     changed[7, 1, 2, 3] ^= 1
     for model, images, budget, message in (
-        (Linear(), IMAGES, 10, "budget was 9 and is now 10"),
+        (Linear(), IMAGES, 8, "budget was 9 and is now 8"),
         (Linear(), changed, 9, "images pixels checksum"),
         (Linear(seed=1), IMAGES, 9, "model weights checksum"),
     ):
