@@ -175,7 +175,7 @@ def _judged(case: Figures, least: float) -> Judgement:
     if not case["judged"]:
         return "inconclusive", f"{subject} was judged on no image."
     shown, possible = (case["robust"] + n for n in (0, case["inconclusive"]))
-    reason = f"{subject} keeps {shown / case['judged']:.1%}, and {least:.1%} is required."
+    reason = f"{subject} is {shown / case['judged']:.1%} robust, and {least:.1%} is required."
     if shown / case["judged"] >= least:
         return "passed", reason
     if possible / case["judged"] < least:

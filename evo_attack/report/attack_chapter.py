@@ -191,8 +191,8 @@ def attack_seeds_chapter(runs: Sequence[RunFolder]) -> Chapter:
     if rate := summary["spread"].get("success_rate"):
         interval = f", with a 95% interval of {interval_text(rate['interval'])}" * (len(runs) > 1)
         verdict.append(
-            f"Under {first['threat']}{conditions(first)}, a run fools {rate['mean']:.1%} of the "
-            f"attacked images on average{interval}."
+            f"Under {first['threat']}{conditions(first)}, a run's success rate is "
+            f"{rate['mean']:.1%} on average{interval}."
         )
     curves = {
         f"seed {seed}": curve(rows, own)

@@ -10,7 +10,7 @@ from evo_attack.results import audit_wording as wording
 from evo_attack.results import plots
 from evo_attack.results.before_after import steps_down
 from evo_attack.results.commands import command
-from evo_attack.results.formatting import percent, query_rows, share
+from evo_attack.results.formatting import class_title, percent, query_rows, share
 from evo_attack.storage.folder import RunFolder
 
 Line = dict[str, Any]
@@ -55,7 +55,8 @@ def _example(folder: RunFolder, line: Line) -> Card:
     run, family = RunFolder(folder.file(line["example"]["run"])), line["family"]
     row = next(row for row in run.rows() if int(row["index"]) == line["example"]["index"])
     size = wording.amount(family, line["example"]["distance"])
-    return example(run, row, f"{wording.KINDS[family]}: {size}")
+    turn = " into ".join(class_title(row[f"{key}_name"]) for key in ("label", "predicted"))
+    return example(run, row, f"{wording.KINDS[family]}, {size}: it turns {turn}")
 
 
 def _usual_bounds(summary: Line) -> Section:
@@ -88,7 +89,10 @@ def _fooling(folder: RunFolder, record: Line) -> Section:
         seen = "the top class" if row["predicted"] == row["class"] else "not the top class"
         caption = f"{percent(float(row['confidence']))} sure" if row["confidence"] else seen
         cards.append(
-            Card(row["class_name"], [Picture.of(open_picture(run.file(row["image"])), caption)])
+            Card(
+                class_title(row["class_name"]),
+                [Picture.of(open_picture(run.file(row["image"])), caption)],
+            )
         )
     text = (
         "These show nothing, and were made to pass for the classes above them. That took "

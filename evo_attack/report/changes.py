@@ -24,4 +24,6 @@ def before_and_after_sections(
     charts = [
         Picture.of_plot(plots.overlaid(curve), "Before and after") for curve in curves[:MOST_PLOTS]
     ]
-    return [*tables, Section("The curves, before and after", plots=charts)]
+    text = "A comparison's curves are of its query-only methods, if it has any."
+    text *= any(curve["axis"] == "queries" for curve in curves)
+    return [*tables, Section("The curves, before and after", text, plots=charts)]

@@ -63,15 +63,17 @@ def headline(summary: Summary) -> str:
 def explanation(summary: Summary) -> str:
     if not summary["attacked"]:
         return f"It is right on none of the {summary['images']:,} images, so none was attacked."
-    # Of the threats that fool most, the first has the smallest bound.
-    worst = max(summary["worst_case"], key=lambda case: case["fooled"], default=None)
-    images = f"the {summary['attacked']:,} images that it gets right"
-    images = images if summary["labelled"] else f"{summary['attacked']:,} unlabelled images"
+    # Of the threats that fool nearly as many as any, the first has the smallest bound.
+    most = max((case["fooled"] for case in summary["worst_case"]), default=0)
+    worst = next((case for case in summary["worst_case"] if case["fooled"] >= 0.8 * most), None)
+    images = f"the {summary['attacked']:,} image{'s' * (summary['attacked'] != 1)}"
+    images += " that it gets right" if summary["labelled"] else " taken"
     if not worst or not worst["fooled"]:
         return f"No change within the usual small bounds fooled it on any of {images}."
     size = amount(worst["family"], worst["bound"])
     change = {"linf": "Noise of at most {} in 255", "l2": "Noise of {}", "pixel": "Changing {}"}
-    return f"{change[worst['family']].format(size)} fools it on {worst['fooled']:,} of {images}."
+    count = "all" if worst["fooled"] == summary["attacked"] else f"{worst['fooled']:,}"
+    return f"{change[worst['family']].format(size)} fools it on {count} of {images}."
 
 
 def _median(family: str, median: float | None) -> str:
@@ -133,7 +135,7 @@ def certainty(summary: Summary) -> Iterator[str]:
         size = size if low == high else f"{low:.0f} to {size}" if high else f"{size} or more"
         yield f"On more such images, the even noise that fools half would probably be {size}."
     if doubts := _most_inconclusive(summary):
-        yield f"Up to {doubts:,} are inconclusive at some bound, and do not count as robust."
+        yield f"Inconclusive images, at most {doubts:,} at any bound, do not count as robust."
     briefly = min(own["budget"] or math.inf for own in summary["trials"]) < BRIEF_SEARCH
     yield "A longer search may find smaller changes, so the model is at most this robust." + (
         " Some searches were brief: far fewer pixels, and smaller patches, may well do." * briefly

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 LIKE_EFFORT = 1.5
 """Runs whose queries per image differ by a larger factor are not comparable."""
 MOST_POINTS = 200
-CHANGES = ("worse", "unclear", "no clear change", "better")
+CHANGES = ("worse", "unclear", "no clear change", "perhaps better", "better")
 COLUMNS = ("Threat", "Before", "After", "Change in points", "Interval", "Reading")
 
 
@@ -39,8 +39,8 @@ class BeforeAfter(BaseResult):
 
     Attributes:
         rows: One per later model and threat, and one for no attack. Their `reading` is worse,
-            better, no clear change, or unclear with its `doubt`. A model's intervals hold all
-            together with 95% confidence.
+            better, perhaps better, no clear change, or unclear with its `doubt`. A model's
+            intervals hold all together with 95% confidence.
         curves: For each plot, the points of each model.
     """
 
@@ -138,8 +138,9 @@ def _row(before: Outcomes, after: Outcomes, confidence: float) -> dict[str, Any]
         reading = "worse"
     elif gentler:
         doubt = "the earlier run attacked harder"
-    elif interval(before.robust | before.undecided, after.robust)[0] > 0:
-        reading = "better"
+    elif low > 0:
+        surely = interval(before.robust | before.undecided, after.robust)[0] > 0
+        reading = "better" if surely else "perhaps better"
     return {
         "threat": before.threat,
         "images": images,

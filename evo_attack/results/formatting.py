@@ -60,10 +60,13 @@ def clean_accuracy(figures: Mapping[str, Any], total: int) -> str:
     return share(figures["correct"], total) if figures["labelled"] else "not known: no labels"
 
 
+def class_title(name: str) -> str:
+    return f"class {name}" if name.isdigit() else name
+
+
 def labelled_with(name: str, confidence: str) -> str:
     """A class, with the confidence from a table's cell if that has one."""
-    name = f"class {name}" if name.isdigit() else name
-    return f"{name} ({float(confidence):.0%})" if confidence else name
+    return class_title(name) + (f" ({float(confidence):.0%})" if confidence else "")
 
 
 def query_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -98,8 +98,8 @@ def distance_against_queries(points: Sequence[Sequence[Any]], measure: str) -> P
     plot, axes = _start("Queries per image", measure)
     queries, medians = np.array(points, dtype=float).T
     axes.step(queries, medians, where="post", gid="median of the least distances")
-    axes.set(xscale="log", ylim=(0, None))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    _count_queries(axes, queries.max())
+    axes.set_ylim(0, None)
     return _finish(plot, axes)
 
 
@@ -125,8 +125,8 @@ def overlaid(curve: Mapping[str, Any]) -> Plot:
 
 def _count_queries(axes: Axes, most: float) -> None:
     axes.set_xscale("log")
-    if most < 10:  # too few for a second power of ten
-        axes.set_xticks(range(1, int(most) + 2))
+    if most < 100:  # too few for the powers of ten alone
+        axes.set_xticks([mark for mark in (1, 2, 3, 5, 10, 20, 50) if mark <= most + 1])
     axes.xaxis.set_major_formatter("{x:,.0f}")
 
 

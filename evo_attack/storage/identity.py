@@ -27,9 +27,9 @@ _CODE = "code checksum under Python {}.{}".format(*sys.version_info)
 def checksum(tensor: Tensor | None, start: int = 0) -> int:
     if tensor is None or tensor.numel() == 0:
         return start
-    return zlib.crc32(
-        tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, start
-    )
+    # Of one value, even a contiguous tensor may have any stride.
+    values = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return zlib.crc32(values.view(torch.uint8).numpy().data, start)
 
 
 def images_identity(source: ImageSource) -> dict[str, Any]:

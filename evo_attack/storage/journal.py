@@ -226,9 +226,9 @@ def _joined(parts: list[Part]) -> Part:
 def _keys(images: Tensor, focus: Tensor | None) -> Tensor:
     """A 64-bit hash of each uint8 image, and of the class that its answer is condensed around."""
     levels = images.flatten(1)
-    if spare := -levels.shape[1] % 4:
+    if (spare := -levels.shape[1] % 4) or levels.storage_offset() % 4:
         levels = F.pad(levels, (0, spare))
-    words = levels.contiguous().view(torch.int32)
+    words = levels.contiguous().view(-1).view(torch.int32).view(len(levels), -1)
     keys = (words * _factors(words.shape[1], words.device)).sum(1)
     return keys if focus is None else keys.add_(focus + 2, alpha=_FOCUS_FACTOR)
 

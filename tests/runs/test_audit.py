@@ -14,6 +14,7 @@ from evo_attack.results.audit import _rank_of_lower_limit
 from evo_attack.storage.probes import CAUSE
 from evo_attack.testing.toys import SHAPE, Linear, levels, random_images
 from tests.servers.fake import FakeServer
+from tests.servers.home_made import HomeMadeServer, pixels
 
 IMAGES = random_images(12) // 2 + 64
 
@@ -134,6 +135,23 @@ def test_it_resumes_is_topped_up_and_opens_again(tmp_path, no_pages):
     with pytest.raises(ea.InputError, match="model has changed"):
         run(max_queries=8000)
     assert ea.load_result(tmp_path).summary()["worst_case"] == summary["worst_case"]
+
+
+def test_a_model_of_one_output_is_audited(tmp_path, no_pages):
+    network = Linear()
+    audit = ea.audit(lambda x: network(x)[:, 0], IMAGES[:1], max_queries=500, out=tmp_path)
+    lead = (IMAGES[0].flatten() - 128.0) @ network.weight[0].detach()
+    assert audit.least["linf"].item() == lead.abs() // network.weight[0].norm(1) + 1
+
+
+def test_threats_that_jpeg_rules_out_are_named():
+    with HomeMadeServer(read=lambda request: pixels(request.body)) as server:
+        model = ea.load_model(server.url(), protocol="image", send="jpeg", rate=9999, class_names=4)
+        audit = ea.audit(model, IMAGES[:2], max_queries=500, surrogate=None)
+    assert (
+        set(audit.least) == {"linf", "l2"} and audit.summary()["total_queries"] == server.answered
+    )
+    assert "threats_left_out" in audit.summary()["finding_codes"]
 
 
 def test_a_served_model_is_audited_within_its_cap(command):
