@@ -35,8 +35,9 @@ from evo_attack.results.fooling import Fooled
 from evo_attack.results.least_changes import LeastChanges
 from evo_attack.results.training import Trained
 from evo_attack.storage.attack_store import restored_rows, saved_units, unfooled
+from evo_attack.storage.checkpoints import Checkpoint, under
 from evo_attack.storage.folder import RunFolder
-from evo_attack.storage.tables import GENOMES
+from evo_attack.storage.tables import GENOMES, LEAST_CHANGES
 from evo_attack.whitebox.training_settings import Training
 
 Record = dict[str, Any]
@@ -210,15 +211,9 @@ def _audit(folder: RunFolder, record: Record) -> Audit:
     summary = record["summary"]
     entries = [Entry(restored(method), *flags) for method, *flags in record["entries"]]
     changes = LeastChanges(_trials(folder, summary, entries))
-    lines = sorted(_lines(folder), key=lambda line: int(line["index"]))
-    if [int(line["index"]) for line in lines] != changes.first.index.tolist():
-        raise ValueError("the rows of results.csv are not those of its searches")
-    runs = [trial["run"] for trial in summary["trials"]]
-    for family in changes.ceilings:
-        least = [float(line[f"least_{family}"] or "inf") for line in lines]
-        finders = [runs.index(run) if (run := line[f"{family}_run"]) else -1 for line in lines]
-        changes.distance[family] = torch.tensor(least, dtype=torch.float64, device="cpu")
-        changes.found_by[family] = torch.tensor(finders, device="cpu")
+    if (saved := Checkpoint(folder, LEAST_CHANGES).load()) is None:
+        raise folder.lost_checkpoint()
+    changes.distance, changes.found_by = (under(key, saved[0]) for key in ("distance", "found_by"))
     judged = [case["threat"] for case in summary["worst_case"]]
     threats = [own for own in usual_threats(record["images"]["shape"]) if str(own) in judged]
     fooled = read_result(RunFolder(folder.file(record["fooling"]))) if record["fooling"] else None

@@ -15,9 +15,10 @@ from evo_attack.results.attack import Rows, Status
 from evo_attack.results.audit import Audit
 from evo_attack.results.base import Table
 from evo_attack.results.fooling import Fooled
+from evo_attack.storage.checkpoints import Checkpoint, prefixed
 from evo_attack.storage.folder import RunFolder, file_stem, replace_file
 
-GENOMES = "genomes.safetensors"
+GENOMES, LEAST_CHANGES = "genomes.safetensors", "least-changes"
 PICTURES = ("original", "adversarial")
 """The columns that name a picture, and the subfolders that hold them."""
 
@@ -81,7 +82,11 @@ def save_audit(audit: Audit, folder: RunFolder, **description: Any) -> None:
     for family in audit.least:
         finders = audit.changes.found_by[family].tolist()
         table[f"{family}_run"] = [runs[place] if place >= 0 else None for place in finders]
-    folder.write_rows(_cells(table, digits=17))
+    folder.write_rows(_cells(table, digits=7))
+    exact = prefixed("distance", audit.changes.distance) | prefixed(
+        "found_by", audit.changes.found_by
+    )
+    Checkpoint(folder, LEAST_CHANGES).save(exact, {})
     lines = [
         {"model": audit.model, "threat": str(threat), "index": index, "status": status.value}
         for threat in audit.threats

@@ -129,6 +129,7 @@ def test_it_resumes_is_topped_up_and_opens_again(tmp_path, no_pages):
     assert summary["total_queries"] == network.received <= 4000 and summary["overhead"][CAUSE] <= 75
     assert summary["queries"] > 0.85 * network.received and len(large.index) > len(small.index)
     assert all((large.least[name][kept] <= least).all() for name, least in small.least.items())
+    (tmp_path / "results.csv").write_text("saved again by a spreadsheet")
     loaded = ea.load_result(tmp_path)
     assert loaded.summary() == summary and loaded.table() == large.table()
     network = Linear(classes=2, seed=1)
@@ -148,8 +149,8 @@ def test_threats_that_jpeg_rules_out_are_named():
     with HomeMadeServer(read=lambda request: pixels(request.body)) as server:
         model = ea.load_model(server.url(), protocol="image", send="jpeg", rate=9999, class_names=4)
         audit = ea.audit(model, IMAGES[:2], max_queries=500, surrogate=None)
-    assert (
-        set(audit.least) == {"linf", "l2"} and audit.summary()["total_queries"] == server.answered
+    assert set(audit.least) == {"linf", "l2"} and audit.summary()["total_queries"] == len(
+        server.requests
     )
     assert "threats_left_out" in audit.summary()["finding_codes"]
 
