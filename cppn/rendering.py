@@ -105,14 +105,19 @@ def _rgb_from_hls(hls: Tensor) -> Tensor:
 
 
 def _lay_out(population: Population) -> tuple[list[_Layer], Tensor, int]:
-    """The layers, the rows of the outputs, and the number of rows."""
+    """The layers, the rows of the outputs, and the number of rows.
+
+    They are worked out on the host, since nearly every step would wait for a device.
+    """
     genomes, slots = population.activation.shape
-    device, kinds = population.device, len(ACTIVATIONS)
+    device, kinds, links = torch.device("cpu"), len(ACTIVATIONS), population.source.shape[1]
+    wiring = torch.cat([population.activation, population.source, population.target], 1).cpu()
+    activation, sources, targets = wiring.split([slots, links, links], 1)
     slot = torch.arange(slots, device=device).repeat(genomes)
     is_output = (slot >= len(INPUTS)) & (slot < population.first_hidden)
-    genome, link = (population.source != UNUSED).nonzero().T
-    source = genome * slots + population.source[genome, link]
-    target = genome * slots + population.target[genome, link]
+    genome, link = (sources != UNUSED).nonzero().T
+    source = genome * slots + sources[genome, link]
+    target = genome * slots + targets[genome, link]
 
     # Depth is counted back from the outputs, which leaves out the nodes that reach none.
     depth = is_output.long()
@@ -126,15 +131,16 @@ def _lay_out(population: Population) -> tuple[list[_Layer], Tensor, int]:
             raise ValueError("A genome has a cycle.")
 
     nodes = ((depth > 0) & (slot >= len(INPUTS))).nonzero()[:, 0]
-    group = (depth[nodes].max() - depth[nodes]) * kinds + population.activation.flatten()[nodes]
+    group = (depth[nodes].max() - depth[nodes]) * kinds + activation.flatten()[nodes]
     row = slot.clone()  # the inputs share the first rows
     row[nodes[group.argsort(stable=True)]] = len(INPUTS) + torch.arange(len(nodes), device=device)
     rows = len(INPUTS) + len(nodes)
 
     needed = (depth[target] > 0).nonzero()[:, 0]
     into, order = row[target[needed]].sort(stable=True)
-    sources = row[source[needed[order]]]
-    weights = population.weight[genome, link][needed[order]]
+    sources = row[source[needed[order]]].to(population.device)
+    places = (genome * links + link)[needed[order]].to(population.device)
+    weights = population.weight.flatten()[places]
     offsets = torch.searchsorted(into, torch.arange(rows + 1, device=device))
 
     counts = group.bincount().tolist()
@@ -142,9 +148,9 @@ def _lay_out(population: Population) -> tuple[list[_Layer], Tensor, int]:
     per_layer = [counts[start : start + kinds] for start in range(0, len(counts), kinds)]
     row_bounds = list(accumulate(map(sum, per_layer), initial=len(INPUTS)))
     link_bounds = offsets[row_bounds].tolist()
-    layers = []
+    layers, offsets = [], offsets.to(population.device)
     for number, layer_counts in enumerate(per_layer):
-        links = slice(*link_bounds[number : number + 2])
-        starts = offsets[row_bounds[number] : row_bounds[number + 1]] - links.start
-        layers.append(_Layer(sources[links], weights[links], starts, layer_counts))
-    return layers, row[is_output], rows
+        own = slice(*link_bounds[number : number + 2])
+        starts = offsets[row_bounds[number] : row_bounds[number + 1]] - own.start
+        layers.append(_Layer(sources[own], weights[own], starts, layer_counts))
+    return layers, row[is_output].to(population.device), rows

@@ -92,7 +92,7 @@ class BoundarySearch(AttackSearch):
         self.slopes, self.change = Slopes(self.originals), torch.zeros_like(self.opening.direction)
         self.stride = torch.zeros_like(self.opening.radius)
         self.waves = self.stride.new_full((self.searches, 1, 4), -1)
-        self.turn, self.queries, self.some_open = self.stride + FIRST_TURN, 0, True
+        self.turn, self.queries = self.stride + FIRST_TURN, 0
         self.guide = Guide(evaluator) if evaluator.surrogates else None
         self.per_search += ("guide",) if self.guide else ()
 
@@ -139,7 +139,7 @@ class BoundarySearch(AttackSearch):
             direction = opening.direction.where(self.pressing, direction)
             stride = self.stride.where(self.pressing, stride)
         self.strides, radius = stride, opening.radius / stride.exp()
-        if self.some_open:
+        if self.evaluator.some_opening:
             first_direction, first_radius = opening.propose(self.shaped(waves))
             direction = first_direction.where(self.open, direction)
             radius = first_radius.where(self.open, radius)
@@ -215,7 +215,6 @@ class BoundarySearch(AttackSearch):
         slopes.mul_(~self.open).addcmul_(self.change, missing.where(~self.open, 0))
         self.queries += genes.shape[1]
         self.evaluator.note_excess(opening.radius.flatten() / self.bound, self.open.flatten())
-        self.some_open = self.some_open and bool(self.open.any())
 
     def _learn_normal(self, steps: Tensor, fooled: Tensor, known: Tensor) -> None:
         """A child's fitness is taken to be its expected value, given the side it fell on."""

@@ -64,7 +64,7 @@ class ShrinkingExtent(AttackSearch):
         has_start = (starts != evaluator.originals).flatten(1).any(1, keepdim=True)
         self.starting, self.pressing = has_start * float(largest), has_start * 0.0
         self.extent, self.stride = self.pressing + torch.inf, self.pressing + self.strides[1]
-        self.queries, self.some_open = 0, True
+        self.queries = 0
         self.prior, self.image = prior, evaluator.originals
         self.per_search += ("prior", "image") if prior else ()
 
@@ -124,4 +124,3 @@ class ShrinkingExtent(AttackSearch):
         self.starting, self.queries = torch.zeros_like(self.starting), self.queries + 1
         opening = self.extent[:, 0].isinf() | (self.queries <= self.opening)
         self.evaluator.note_excess(self.extent[:, 0] / self.bound, opening)
-        self.some_open = self.some_open and bool(opening.any())

@@ -225,14 +225,13 @@ class MovingPatch(StrokesAndMoves):
             kept = (fitness - self.clean[:, None]).abs() >= (self.fitness - self.clean)[:, None]
             self.fitness = self.fitness.masked_fill(kept[:, 0], -torch.inf)
         self.place = genes[:, 0, PLACE].where(kept[:, :1], self.place)
-        parents = self.signs.clone() if offspring > 1 else self.signs
+        parents = self.signs
         for rank in reversed(range(best.shape[1])):
-            if len(searches := kept[:, rank].nonzero()[:, 0]):
-                before = parents.index_select(0, searches)
-                after = self._painted(before, genes[searches, best[searches, rank]])
-                if offspring > 1:  # the other strokes stay where this one changes nothing
-                    after = after.where(after != before, self.signs.index_select(0, searches))
-                self.signs[searches] = after
+            after = self._painted(parents, pick(genes, best[:, rank]))
+            # The other strokes stay where this one changes nothing.
+            self.signs = after.where(
+                (after != parents) & kept[:, rank, None, None, None], self.signs
+            )
         self.fitness = self.fitness.maximum(fitness.amax(1))
 
     def _keep_best_place(self, genes: Tensor, fitness: Tensor) -> None:

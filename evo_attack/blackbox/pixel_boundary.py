@@ -66,7 +66,7 @@ class PixelBoundary(ShrinkingExtent):
 
     def varied(self, settings: Tensor, moving: Tensor, extent: Tensor) -> tuple[Tensor, Tensor]:
         ranks, colours = self._swapped(settings[:, 1:2], moving)
-        if self.some_open:
+        if self.evaluator.some_opening:
             genes, _ = self.toolbox.draw(self.positions)
             order = genes % self.positions
             corners = colours.scatter(2, self._each_channel(order), self._colours_of(genes))

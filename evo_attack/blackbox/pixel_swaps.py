@@ -47,6 +47,10 @@ class _Guided(AttackSearch):
     def operators(self) -> Operators:
         return {"draw": self.draw}
 
+    def is_own(self, operator: str) -> bool:
+        """Whether the toolbox still has this search's own."""
+        return getattr(getattr(self.toolbox, operator), "func", None) == getattr(self, operator)
+
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
         return paint(images, genes % self.positions, self.corners[genes // self.positions])
 
@@ -121,7 +125,11 @@ class OnePixel(_Guided):
         return paint(images, genes % self.positions, colours)
 
     def evaluate(self, genes: Tensor) -> Tensor:
-        return self.evaluator.evaluate(genes, self.toolbox.render, wanted=self.untried)
+        # So early, enough positions have corners left, and the device need not be asked which.
+        early = self.queries / len(self.corners) + genes.shape[1] <= self.allowed
+        all_untried = early and not self.past_corners and self.is_own("draw")
+        wanted = None if all_untried else self.untried
+        return self.evaluator.evaluate(genes, self.toolbox.render, wanted)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         genes, known = genes[:, :, 0], fitness.isfinite()
@@ -154,6 +162,9 @@ class FewPixels(_Guided):
         self.abandoned = self.clean.new_zeros(self.searches, self.positions)
         self.first_draws = TRANSFERS + 1 if self.prior else FIRST_DRAWS
         self.patience = PATIENCE * self.pixels * max(1, math.sqrt(self.positions) / 32)
+        # What the host knows without asking: how many pixels a child swaps, unless that is 0, and
+        # the longest that any search can have stalled.
+        self._swaps, self._most_stalled = 0, 0.0
 
     def operators(self) -> Operators:
         return super().operators() | {"mutate": self.mutate}
@@ -187,6 +198,7 @@ class FewPixels(_Guided):
         if self.queries < self.first_draws:
             return self.toolbox.draw(self.pixels)[0][:, None]
         swaps = max(1, round(SWAPPED_SHARE * self.pixels / math.sqrt(1 + self.queries / 100)))
+        self._swaps = swaps * (self.is_own("mutate") and self.is_own("generate"))
         room = max(1, min(self.allowed, 1024) // swaps)
         return self.toolbox.mutate(self.parent, min(offspring_count(self.queries), room), swaps)
 
@@ -218,7 +230,7 @@ class FewPixels(_Guided):
         self._restart_if_stuck(genes.shape[1])
 
     def _teach_map(self, genes: Tensor, gains: Tensor, swapped: Tensor) -> None:
-        most = int(swapped.sum(2).amax().clamp(min=1))
+        most = self._swaps or int(swapped.sum(2).amax().clamp(min=1))
         known, slots = swapped.byte().sort(dim=2, descending=True, stable=True)
         fresh = genes.gather(2, slots[:, :, :most]).flatten(1)
         gains = gains.repeat_interleave(most, dim=1)
@@ -245,11 +257,16 @@ class FewPixels(_Guided):
         progressed = self.fitness > self.milestone + 0.05 * self.fitness.abs()
         self.milestone = self.fitness.where(progressed, self.milestone)
         self.stalled = (self.stalled + offspring).masked_fill(progressed, 0)
+        self._most_stalled += offspring
+        if self._most_stalled <= self.patience:
+            return
         stuck = (self.stalled > self.patience) & ~self.hopeless
-        if not stuck.any():
+        longest = self.stalled.masked_fill(stuck, 0).amax()
+        count, self._most_stalled = torch.stack([stuck.sum().float(), longest.float()]).tolist()
+        if not count:
             return
         self.abandoned += self.map.nearness(self.parent) * stuck[:, None]
-        self.map.forget_gains(stuck.nonzero()[:, 0])
+        self.map.forget_gains(stuck.byte().topk(int(count)).indices)
         self.map.visits.masked_fill_(stuck[:, None], 0)
         fresh = self.toolbox.draw(self.pixels, -RESTART_PENALTY * self.abandoned)[0]
         self.parent = fresh.where(stuck[:, None], self.parent)

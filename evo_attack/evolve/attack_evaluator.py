@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -37,6 +37,24 @@ FindStarts = Callable[[Tensor, Goal, bool], Tensor]
 FIRST_BLINDNESS_CHECK = 8
 
 
+class _Standing(NamedTuple):
+    """All that the host must know at the end of a generation, fetched in one wait."""
+
+    due: int
+    unconfirmed: int
+    staying: int
+    opening: int
+    most_spent: int
+    queries: int
+    fooled: int
+
+
+@lru_cache(4)
+def _every_child(searches: int, offspring: int, device: torch.device) -> Tensor:
+    places = torch.arange(searches * offspring, device=device)
+    return torch.stack([places // offspring, places % offspring], 1)
+
+
 class AttackEvaluator(Evaluator):
     """Evaluates candidates, confirms successes and retires searches.
 
@@ -60,6 +78,7 @@ class AttackEvaluator(Evaluator):
         undefined: Per row, whether the criterion has no margin for the original.
         measure: What `evaluate` returns as fitness. A search may choose another.
         set_aside: Per row, whether coarse answers left its search by scores blind.
+        some_opening: Whether some search by labels has yet to begin shrinking its change.
         surrogates: The attacker's own models, if any. With them it keeps the `best_answers`.
         stale: Whether something learned about the model voids these searches.
     """
@@ -117,6 +136,10 @@ class AttackEvaluator(Evaluator):
         self.labels_only, self._find_starts = not oracle.graded, find_starts
         self._blind_below, self._next_blindness_check = 0.0, FIRST_BLINDNESS_CHECK
         self.set_aside = torch.zeros_like(self.fooled)
+        # The most that any active search had spent, when so many had been answered in all.
+        self._most_spent = oracle.budget, oracle.answered
+        self._opening = torch.zeros_like(self.fooled)
+        self.some_opening = True
         self._flipped: tuple[Tensor, Tensor] | None = None
         self.surrogates = surrogates
         self.best_answers = BestAnswers(self.clean.scores, margin) if surrogates else None
@@ -182,6 +205,7 @@ class AttackEvaluator(Evaluator):
         facts, rows = self.evidence, self.active
         # It trusts each single answer, and so is misled if they vary.
         facts.excess[rows], facts.cut_short[rows] = excess, opening | self.oracle.varies
+        self._opening[rows] = opening
         early = 2 * self.oracle.spent <= self.oracle.budget
         facts.excess_halfway = facts.excess.where(early, facts.excess_halfway)
 
@@ -196,6 +220,7 @@ class AttackEvaluator(Evaluator):
         self.set_aside &= self._can_go_on()
         self.active = self.set_aside.nonzero()[:, 0]
         self.labels_only, self._blind_below, self.measure = True, 0, Goal.fitness
+        self._most_spent, self.some_opening = (self.oracle.budget, self.oracle.answered), True
         return self.running
 
     def clean_fitness(self) -> Tensor:
@@ -221,13 +246,11 @@ class AttackEvaluator(Evaluator):
                 f"searches still running, not {tuple(genes.shape)}. List in per_search every "
                 "attribute that has a row per search."
             )
-        if wanted is None:
-            wanted = torch.ones(genes.shape[:2], dtype=torch.bool, device=genes.device)
-        else:
+        if wanted is not None:
             self.end_searches(~wanted.any(1))
         self._offspring += genes.shape[1]
-        fitness = torch.full(wanted.shape, -torch.inf, device=genes.device)
-        granted = self.oracle.grant(self.active, wanted, self.reserve).nonzero()
+        fitness = torch.full(genes.shape[:2], -torch.inf, device=genes.device)
+        granted = self.granted(genes.shape[1], wanted)
         for start in range(0, len(granted), self.oracle.chunk_size):
             search, child = granted[start : start + self.oracle.chunk_size].unbind(1)
             rows = self.active[search]
@@ -237,6 +260,21 @@ class AttackEvaluator(Evaluator):
             if asked is not None:
                 asked[search, child] = candidates
         return fitness
+
+    def granted(self, offspring: int, wanted: Tensor | None = None) -> Tensor:
+        """(children, 2) the search and the place of each wanted child that fits the limits.
+
+        Far from the limits that is known without waiting for the device.
+        """
+        oracle, searches = self.oracle, len(self.active)
+        if wanted is None:
+            most, answered = self._most_spent
+            needed = offspring + self.reserve
+            within_budget = most + oracle.answered - answered + needed <= oracle.budget
+            if within_budget and needed * searches <= oracle.left_in_run:
+                return _every_child(searches, offspring, oracle.device)
+            wanted = torch.ones(searches, offspring, dtype=torch.bool, device=oracle.device)
+        return oracle.grant(self.active, wanted, self.reserve).nonzero()
 
     def candidates(self, rows: Tensor, genes: Tensor, render: Render) -> Tensor:
         """One for each row, within its mask, and within any bound that has been tightened."""
@@ -307,13 +345,14 @@ class AttackEvaluator(Evaluator):
             strength = margin[fooling]
         strength = strength.to(self._strength.dtype).where(within, -torch.inf)
         best = self._strength.scatter_reduce(0, owners, strength, "amax")
-        winners = fooling[(strength == best[owners]) & (best > self._strength)[owners]]
-        first = torch.full_like(self.first_success, len(rows))
-        first.scatter_reduce_(0, rows[winners], winners, "amin")
-        winners = first[first < len(rows)]
+        first = torch.full_like(self.first_success, len(rows) - 1)
+        places = fooling.where(strength == best[owners], len(rows) - 1)
+        winners = first.scatter_reduce_(0, owners, places, "amin")[owners]
+        # All of a row's candidates write its one winner, so that none need be counted first.
+        wins = (best > self._strength)[owners]
         self._unconfirmed, self._strength = True, best
-        self._candidate[rows[winners]] = candidates[winners]
-        self._candidate_outputs[rows[winners]] = answers.outputs[winners]
+        for kept, new in (self._candidate, candidates), (self._candidate_outputs, answers.outputs):
+            kept[owners] = new[winners].where(wins.view(-1, *[1] * (new.ndim - 1)), kept[owners])
 
     def end_searches(self, which: Tensor | bool = True) -> None:
         """For a method that has nothing left to try on these active searches."""
@@ -323,35 +362,51 @@ class AttackEvaluator(Evaluator):
         self, render: Callable[..., Tensor], retire: Callable[[Tensor], None]
     ) -> dict[str, float]:
         self.evidence.generation += 1
-        staying = self._retire()
-        if staying is not None:
-            retire(staying)
-        queries, fooled = torch.stack([self.oracle.spent.sum(), self.fooled.sum()]).tolist()
-        return {"queries": queries, "searching": len(self.active), "fooled": fooled}
-
-    def _retire(self) -> Tensor | None:
-        """Confirm what is due. If any search leaves, return the places of those that stay."""
-        rows = self.active
+        rows, oracle = self.active, self.oracle
         if self._unconfirmed:
             self.note_first_successes()
-            if self.shrink and not self.oracle.varies:
+            if self.shrink and not oracle.varies:
                 self._tighten(self.shrinking.confirmed.minimum(-self._strength), confirming=1)
+        (goes_on, now), answered = self._standing(), oracle.answered
+        if now.due:
             self._confirm_successes(rows[self._due()[rows]])
-            self._unconfirmed = bool(self._strength.amax() > -torch.inf)
-        midway = max(self._offspring, self.evidence.generation) >= max(16, self.oracle.budget // 4)
-        if midway and not (self._repeated or self.oracle.varies):
+        midway = max(self._offspring, self.evidence.generation) >= max(16, oracle.budget // 4)
+        if midway and not (self._repeated or oracle.varies):
             # While there is still budget to start again, should the model prove to be random.
             self._repeat_a_miss()
+        if checking := self._blind_below and self._offspring >= self._next_blindness_check:
+            undecided = ~self._ended() & (self._strength == -torch.inf)
+            self.set_aside[rows] = (self._blind() & undecided)[rows]
+        if now.due or checking or oracle.answered > answered:
+            goes_on, now = self._standing()
+        self._unconfirmed, self._most_spent = (
+            bool(now.unconfirmed),
+            (now.most_spent, oracle.answered),
+        )
+        self.some_opening &= bool(now.opening)
+        if now.staying < len(rows):
+            staying = goes_on.byte().argsort(descending=True, stable=True)[: now.staying]
+            self.active = rows[staying]
+            retire(staying)
+        return {"queries": now.queries, "searching": now.staying, "fooled": now.fooled}
+
+    def _ended(self) -> Tensor:
         won = self.shrinking.bounds <= 0 if self.shrink else self.fooled
-        ended = won | self.exhausted
-        if self._blind_below and self._offspring >= self._next_blindness_check:
-            self.set_aside[rows] = (self._blind() & ~ended & (self._strength == -torch.inf))[rows]
-            ended = ended | self.set_aside
-        goes_on = (self._can_go_on() & ~ended)[rows]
-        if goes_on.all():
-            return None
-        self.active = rows[goes_on]
-        return goes_on.nonzero()[:, 0]
+        return won | self.exhausted | self.set_aside if self._blind_below else won | self.exhausted
+
+    def _standing(self) -> tuple[Tensor, _Standing]:
+        """With whether each active search goes on."""
+        rows, spent = self.active, self.oracle.spent
+        goes_on = (self._can_go_on() & ~self._ended())[rows]
+        counts = {"staying": goes_on.sum(), "most_spent": spent[rows].amax()}
+        counts |= {"queries": spent.sum(), "fooled": self.fooled.sum()}
+        if self._unconfirmed:
+            counts["due"] = self._due()[rows].sum()
+            counts["unconfirmed"] = (self._strength > -torch.inf).sum()
+        if self.some_opening:
+            counts["opening"] = self._opening[rows].sum()
+        fetched = dict(zip(counts, torch.stack(list(counts.values())).tolist(), strict=True))
+        return goes_on, _Standing(**dict.fromkeys(_Standing._fields, 0) | fetched)
 
     def _blind(self) -> Tensor:
         """Per row. Exact scores that stand still mean a flat model, where labels do no better."""

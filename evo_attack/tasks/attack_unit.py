@@ -283,10 +283,10 @@ class _Searches:
         def report() -> None:
             if self.context.report:
                 waiting = evaluator.set_aside & (not evaluator.labels_only)
-                rows = torch.cat([evaluator.active, waiting.nonzero()[:, 0]])
-                ahead = int(self.oracle.remaining(rows).sum()) / self.oracle.budget
-                done = sum(map(len, self.parts)) + len(evaluator.fooled) - ahead
-                self.context.report(done / self.searches, int(evaluator.fooled.sum()))
+                waiting = waiting.index_fill_(0, evaluator.active, True)
+                ahead = ((self.oracle.budget - self.oracle.spent) * waiting).sum()
+                done = sum(map(len, self.parts)) + len(waiting) - int(ahead) / self.oracle.budget
+                self.context.report(done / self.searches, history[-1]["fooled"])
 
         evolve(search, search.make_toolbox(customise), report, history)
 

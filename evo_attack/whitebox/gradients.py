@@ -22,8 +22,7 @@ def usable_gradient(evaluator: AttackEvaluator, rows: Tensor, gradient: Tensor) 
 
 def granted_one_each(evaluator: AttackEvaluator) -> Tensor:
     """The places of the active searches that can afford one more query."""
-    wanted = torch.ones_like(evaluator.active, dtype=torch.bool)[:, None]
-    return evaluator.oracle.grant(evaluator.active, wanted, evaluator.reserve).nonzero()[:, 0]
+    return evaluator.granted(1)[:, 0]
 
 
 def evaluate_with_gradient(
