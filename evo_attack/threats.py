@@ -39,9 +39,15 @@ def changed_pixels(originals: Tensor, changed: Tensor) -> Tensor:
 
 
 def l2_distance(originals: Tensor, changed: Tensor) -> Tensor:
-    """Summed in whole levels, so that it is exact."""
-    squares = (changed.int() - originals.int()).square().flatten(1).sum(1)
-    return squares.double().sqrt() / 255
+    return _squared_levels(originals, changed).float().sqrt() / 255
+
+
+def _squared_levels(originals: Tensor, changed: Tensor) -> Tensor:
+    return (changed.int() - originals.int()).square().flatten(1).sum(1)
+
+
+def _keeps_to(mask: Tensor | None, originals: Tensor, changed: Tensor) -> Tensor | bool:
+    return mask is None or ((changed == originals) | mask).flatten(1).all(1)
 
 
 class Threat(Described, ABC):
@@ -87,10 +93,7 @@ class Threat(Described, ABC):
         self, originals: Tensor, changed: Tensor, bounds: Tensor | float, mask: Tensor | None
     ) -> Tensor:
         """(N,) whether each change keeps to its bound, and to a bool (N, 1, H, W) mask."""
-        within = self.distance(originals, changed) <= bounds
-        return (
-            within if mask is None else within & ((changed == originals) | mask).flatten(1).all(1)
-        )
+        return (self.distance(originals, changed) <= bounds) & _keeps_to(mask, originals, changed)
 
     def project(self, originals: Tensor, changed: Tensor, bounds: Tensor) -> Tensor:
         """uint8 images like `changed`, within (N,) bounds. Here each change is scaled down."""
@@ -183,6 +186,15 @@ class L2Threat(Threat):
     def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
         return l2_distance(originals, changed)
 
+    def contains(
+        self, originals: Tensor, changed: Tensor, bounds: Tensor | float, mask: Tensor | None
+    ) -> Tensor:
+        """One bound for all is judged in whole numbers, which leaves rounding no say."""
+        if not isinstance(bounds, int | float):
+            return super().contains(originals, changed, bounds, mask)
+        most = math.floor(min(255 * bounds, 2**30) ** 2 + 1e-6)
+        return (_squared_levels(originals, changed) <= most) & _keeps_to(mask, originals, changed)
+
 
 @dataclass(frozen=True)
 class PatchThreat(Threat):
@@ -243,7 +255,7 @@ class UniversalPatchThreat(Threat):
         return self.area
 
     def distance(self, originals: Tensor, changed: Tensor) -> Tensor:
-        return changed_pixels(originals, changed).double() / originals[0, 0].numel()
+        return changed_pixels(originals, changed) / originals[0, 0].numel()
 
     def check_shape(self, shape: Shape) -> None:
         _, height, width = shape

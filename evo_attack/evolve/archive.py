@@ -18,7 +18,7 @@ class Archive:
     """
 
     def __init__(self, cells: int, device: torch.device) -> None:
-        self.fitness = torch.full((cells,), -torch.inf, dtype=torch.float64, device=device)
+        self.fitness = torch.full((cells,), -torch.inf, dtype=torch.float32, device=device)
         self.births = torch.zeros(cells, dtype=torch.int64, device=device)
         self.genomes: Any = None
         self.offered = 0
@@ -28,7 +28,7 @@ class Archive:
 
         The first child wins a tie.
         """
-        best, child = fitness.max(0)
+        best, child = fitness.float().max(0)
         taken = (best > self.fitness).nonzero()[:, 0]
         winners = child[taken]
         if self.genomes is None:

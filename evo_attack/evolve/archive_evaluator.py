@@ -23,10 +23,11 @@ _FLAGS = ("generation", "saw_invalid", "moved", "cut_off")
 
 
 class ArchiveEvaluator(Evaluator):
-    """Fitness is the log-probability of the cell's class, in doubles so that it does not saturate.
+    """Fitness is the log-probability of the cell's class.
 
     Attributes:
         predicted: (cells,) the model's top class for each confirmed elite, or else NONE.
+        unfinished: The cells that are short of the confidence asked for.
         shown: (children, classes) what the latest generation's answers showed. None for logits,
             which hide nothing.
     """
@@ -41,16 +42,11 @@ class ArchiveEvaluator(Evaluator):
         self.generation, self.active = 0, torch.arange(1, device=oracle.device)
         self.shown: Tensor | None = None
         self.over = self.saw_invalid = self.moved = self.cut_off = False
+        self._all_valid = torch.ones((), dtype=torch.bool, device=oracle.device)
 
     @property
     def running(self) -> bool:
         return not self.over
-
-    @property
-    def unfinished(self) -> Tensor:
-        # A little above the goal, so that it still holds once rounded to float32.
-        goal = math.log(self.limits.confidence) + 1e-7 if self.limits.confidence else math.inf
-        return (self.archive.fitness < goal).nonzero()[:, 0]
 
     @property
     def hidden(self) -> Tensor:
@@ -59,8 +55,11 @@ class ArchiveEvaluator(Evaluator):
 
     @property
     def confidence(self) -> Tensor:
-        """NaN for a model that gives only labels."""
-        return self.archive.fitness.exp() + (0 if self.oracle.graded else torch.nan)
+        """On the host. NaN for a model that gives only labels."""
+        return self._as_confidence(self.archive.fitness.cpu().double())
+
+    def _as_confidence(self, fitness: Tensor) -> Tensor:
+        return fitness.exp() + (0 if self.oracle.graded else torch.nan)
 
     @property
     def is_confirmed(self) -> Tensor:
@@ -102,12 +101,23 @@ class ArchiveEvaluator(Evaluator):
         self, render: Callable[..., Tensor], retire: Callable[[Tensor], None]
     ) -> dict[str, float]:
         self.generation += 1
+        fitness = self._take_stock()
         if self._is_over():
             self._confirm_elites(render)
+            fitness = self._take_stock()
             self.over = self._is_over()
-        confidence = self.confidence.tolist()
+        confidence = self._as_confidence(fitness).tolist()
         spread = {"median": median(confidence), "least": min(confidence), "most": max(confidence)}
         return {"queries": self.oracle.answered, **spread}
+
+    def _take_stock(self) -> Tensor:
+        """The archive's fitness on the host, with all else that it must know, in one wait."""
+        fetched = torch.cat([self.archive.fitness, self._all_valid.float()[None]]).cpu().double()
+        fitness, self.saw_invalid = fetched[:-1], self.saw_invalid or not fetched[-1]
+        # A little above the goal, so that it still holds once rounded to float32.
+        goal = math.log(self.limits.confidence) + 1e-7 if self.limits.confidence else math.inf
+        self.unfinished = (fitness < goal).nonzero()[:, 0].to(self.oracle.device)
+        return fitness
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """All but the genomes that a run needs to go on from the end of this generation."""
@@ -124,6 +134,7 @@ class ArchiveEvaluator(Evaluator):
         self.predicted, self._confirmed = tensors["predicted"], tensors["confirmed"]
         for name in _FLAGS:
             setattr(self, name, values[name])
+        self._take_stock()
 
     def reconsider_limits(self) -> None:
         if self.over and not self._is_over():
@@ -148,11 +159,12 @@ class ArchiveEvaluator(Evaluator):
             # The outputs were not the probabilities that they seemed: earlier fitness is void.
             self._kind = oracle.output_kind
             self.archive.fitness.fill_(-torch.inf)
-        answers = oracle.read(outputs.double())
+        answers = oracle.read(outputs)
         oracle.note_grades(answers)
         self.shown = answers.shown & answers.valid[:, None] if answers.normalised else None
-        self.saw_invalid = self.saw_invalid or not answers.valid.all()
-        fitness = answers.log_probabilities[:, self.classes]
+        self._all_valid = answers.valid.all() & self._all_valid
+        scores = answers.scores if answers.normalised else _exact_log_softmax(answers.scores)
+        fitness = scores[:, self.classes].float()
         return fitness.where(answers.valid[:, None], -torch.inf)
 
     def _open_archive(self) -> None:
@@ -183,8 +195,15 @@ class ArchiveEvaluator(Evaluator):
         images = torch.cat(list(self._drawn(genomes, render)))
         confirmation = self._confirm(images, None, judge, image_of=elite)
         archive.fitness[cells] = confirmation.believed
-        self.predicted[cells] = oracle.read(confirmation.outputs.double()).predicted
+        self.predicted[cells] = oracle.read(confirmation.outputs).predicted
         self._confirmed[cells] = archive.births[cells]
+
+
+def _exact_log_softmax(logits: Tensor) -> Tensor:
+    """Summed without the top class, so that single precision tells near certainties apart."""
+    top, place = logits.max(1, keepdim=True)
+    shifted = logits - top
+    return shifted - shifted.exp().scatter_(1, place, 0).sum(1, keepdim=True).log1p_()
 
 
 def log_odds(fitness: Tensor) -> Tensor:

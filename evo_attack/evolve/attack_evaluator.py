@@ -337,7 +337,7 @@ class AttackEvaluator(Evaluator):
         pair = self.images[owners], candidates[fooling]
         within = self.judged_by.contains(*pair, self.threat.bound, self.masks_of(owners))
         if self.shrink:
-            distance = self.judged_by.distance(*pair).double()
+            distance = self.judged_by.distance(*pair).float()
             strength, within = -distance, within & (distance < self.shrinking.confirmed[owners])
         elif self.goals.by_top_class:
             strength = answers.log_probabilities[fooling].amax(1)
@@ -485,7 +485,7 @@ class AttackEvaluator(Evaluator):
         if self.shrink:
             self.shrinking.confirmed[rows] = self.judged_by.distance(
                 self.images[rows], candidates
-            ).double()
+            ).float()
             if self.oracle.varies:
                 self._tighten(self.shrinking.confirmed, confirming=0)
 

@@ -33,7 +33,7 @@ class AfterJpeg(Threat):
 
     def project(self, originals: Tensor, changed: Tensor, bounds: Tensor) -> Tensor:
         """Those that only compression takes beyond their bounds are made smaller, to fit."""
-        aims, changed = self._threat.distance(originals, changed).double(), changed.clone()
+        aims, changed = self._threat.distance(originals, changed).float(), changed.clone()
         rows = (aims <= bounds).nonzero()[:, 0]
         for attempt in range(_TRIES):
             excess = self.distance(originals[rows], changed[rows]) - bounds[rows]

@@ -24,7 +24,7 @@ class Shrinking:
 
     def __init__(self, threat: Threat, like: Tensor) -> None:
         self.threat, self.tightened = threat, False
-        self.bounds = torch.full_like(like, threat.bound, dtype=torch.float64)
+        self.bounds = torch.full_like(like, threat.bound, dtype=torch.float32)
         self.confirmed = torch.full_like(self.bounds, torch.inf)
         self._best = torch.full_like(like, -torch.inf, dtype=torch.float32)
         self._lift = torch.zeros_like(self._best)

@@ -192,7 +192,7 @@ class OutputReader:
 
     def _settle(self, scores: Tensor, role: str | None, hides_classes: bool) -> None:
         """Whether the scores are percentages, and whether those of a few classes are logits."""
-        self._settled, scores = True, scores.detach().double()
+        self._settled, scores = True, scores.detach().cpu().double()
         scores = scores[scores.isfinite().all(1)]
         if self._model.outputs != "auto" or ((scores >= 0) & (scores <= 1.001)).all():
             self._are_logits |= role == "logit" and hides_classes

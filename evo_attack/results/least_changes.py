@@ -13,6 +13,8 @@ from evo_attack.threats import Threat
 
 THOROUGH_BUDGET = 5000
 """What a default comparison spends on each survivor."""
+LEAST_EFFORT = 50
+"""Queries per survivor, below which the searches at a bound show nothing."""
 SHRINKING = 0.25
 """The least noise that queries find falls with about this power of their number."""
 _ERRORS = (Detail.INVALID, Detail.FAILED, Detail.OUT_OF_BOUND)
@@ -106,6 +108,8 @@ class LeastChanges:
             enough = bound > threat.bound if only_larger else bound >= threat.bound
             if enough and trial.entry.sees == "scores" and trial.result:
                 same = [own for own in searches if own.threat == trial.threat]
+                if sum(own.result.settings["budget"] for own in same if own.result) < LEAST_EFFORT:
+                    continue
                 had_turn = torch.isin(self.first.index, trial.result.index)
                 for missed in (Detail.CUT_OFF, Detail.LEFT_TO_OTHERS):
                     had_turn &= ~self._where([trial], missed)

@@ -108,7 +108,7 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
     fooled = Fooled(
         classes=evaluator.classes.cpu(),
         images=images,
-        confidence=evaluator.confidence.float().cpu(),
+        confidence=evaluator.confidence.float(),
         predicted=evaluator.predicted.where(evaluator.is_confirmed, NONE).cpu(),
         queries=oracle.answered,
         overhead=stats.overhead,
@@ -146,7 +146,10 @@ def _stats_in(saved: State) -> QueryStats:
 def _restore(saved: State, search: MapElites, history: Logbook) -> None:
     evaluator = search.evaluator
     evaluator.generator.set_state(saved[0]["generator"])
-    tensors = {name: tensor.to(evaluator.oracle.device) for name, tensor in saved[0].items()}
+    tensors = {  # format 1 kept its fitness in doubles, which some devices lack
+        name: (tensor.float() if tensor.is_floating_point() else tensor).to(evaluator.oracle.device)
+        for name, tensor in saved[0].items()
+    }
     evaluator.restore(tensors, saved[1])
     parts = _nested(tensors, search.channels, saved[1].get("tiles", 1))
     genomes = parts["genomes"]

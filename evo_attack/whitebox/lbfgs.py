@@ -43,7 +43,7 @@ class BoxConstrained(GradientSearch):
             gaps = scores.amax(1, keepdim=True) - scores.gather(1, rivals)
         gaps = gaps.clamp(1e-3 * evaluator.unit)
         budgets = evaluator.oracle.remaining(evaluator.active) - evaluator.reserve
-        originals = self.originals.flatten(1).double().cpu().numpy()
+        originals = self.originals.flatten(1).cpu().double().numpy()
         self._workers = [greenlet(self._work) for _ in originals]
         tasks = zip(originals, rivals.tolist(), gaps.tolist(), budgets.tolist(), strict=True)
         self._questions: list[Question] = [
@@ -88,7 +88,7 @@ class BoxConstrained(GradientSearch):
         least_lead = evaluator.oracle.rounding * evaluator.unit
         reached = answers.valid & (lead(answers.scores, everything) > least_lead)
         values = objective(answers.scores, everything).float()
-        slopes = gradient.flatten(1).neg_().double().cpu().numpy()
+        slopes = gradient.flatten(1).neg_().cpu().double().numpy()
         self._replies = list(map(Reply, (-values).tolist(), slopes, reached.tolist(), strict=True))
 
         if final := [place for place, question in enumerate(questions) if question.final]:

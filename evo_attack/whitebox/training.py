@@ -133,5 +133,5 @@ def accuracies(
         # Where the gradient is zero, neither attack has shown anything.
         right[1] &= (one_step != images).flatten(1).any(1)
         verdicts.append(torch.stack([right[0], right[1], right[0] & right[1] & right[2]]))
-    rates = torch.cat(verdicts, 1).double().mean(1).tolist()
+    rates = torch.cat(verdicts, 1).cpu().double().mean(1).tolist()
     return dict(zip(("clean_accuracy", "fgsm_accuracy", "pgd_accuracy"), rates, strict=True))

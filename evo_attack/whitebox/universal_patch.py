@@ -59,8 +59,9 @@ def pasted_at(
     area: float, patch: Tensor, images: Tensor, generator: Generator, mask: Tensor | None = None
 ) -> Tensor:
     """`paste` for uint8 images, and one area."""
-    areas = torch.full((len(images),), area, dtype=torch.float64, device=images.device)
-    areas = (areas * images[0, 0].numel()).floor().add(0.5).div(images[0, 0].numel()).float()
+    pixels = images[0, 0].numel()
+    area = (math.floor(area * pixels) + 0.5) / pixels
+    areas = torch.full((len(images),), area, dtype=torch.float32, device=images.device)
     return paste(patch, images / 255, areas, generator, mask).mul(255).round().to(torch.uint8)
 
 

@@ -138,6 +138,11 @@ def test_it_resumes_is_topped_up_and_opens_again(tmp_path, no_pages):
     assert ea.load_result(tmp_path).summary()["worst_case"] == summary["worst_case"]
 
 
+def test_a_few_queries_show_no_image_to_be_robust():
+    images = (128 + torch.tensor([-40, 40, -50, 50]).view(4, 1, 1, 1).expand(4, *SHAPE)).byte()
+    assert ea.audit(Brightness(), images, max_queries=700).verdict.code == "inconclusive"
+
+
 def test_a_model_of_one_output_is_audited(tmp_path, no_pages):
     network = Linear()
     audit = ea.audit(lambda x: network(x)[:, 0], IMAGES[:1], max_queries=500, out=tmp_path)
