@@ -18,7 +18,7 @@ from evo_attack.data.sampling import Selection
 from evo_attack.data.source import ImageSource
 from evo_attack.evolve.evaluator import REPEATS
 from evo_attack.methods.base import Method
-from evo_attack.methods.with_gradients import APGD
+from evo_attack.methods.with_gradients import FGSM, LBFGS, PGD
 from evo_attack.oracle.counting import UNLIMITED
 from evo_attack.oracle.statistics import LOST, UNUSED, QueryStats
 from evo_attack.randomness import private_global_generators
@@ -42,7 +42,7 @@ from evo_attack.storage.journal import counter_of, write_count
 def can_gain(rows: Rows, method: Method, settings: AttackSettings) -> Tensor:
     """Per row, whether more queries could change its outcome."""
     over = rows.has_status(Status.ALREADY_WRONG) | rows.has_detail(Detail.EXHAUSTED)
-    if not isinstance(method, APGD):  # whose steps follow from the budget
+    if type(method) in (FGSM, PGD, LBFGS):  # any other's steps may follow from the budget
         over |= rows.has_detail(Detail.FINISHED)
     if method.shrink:
         return ~over & ~(rows.success & (rows.distance <= 1) & method.threat.whole)

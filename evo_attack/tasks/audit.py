@@ -115,9 +115,9 @@ class AuditRun:
         ceilings = [step.entry.method.threat for step in self.steps if not step.entry.last]
         for number, step in enumerate(self.steps, 1):
             if step.entry.last == of_survivors and (turn := self._turn(number, step)):
-                trial = self.runner.run(turn)
+                has_probes, trial = self.runner.has_begun(turn), self.runner.run(turn)
                 self.changes.add_latest(self._originals, list(dict.fromkeys(ceilings)))
-                if self.folder and trial.result:
+                if self.folder and has_probes and trial.result:
                     self.folder.knows_model = True
 
     def _fooling_images(self) -> Fooled | None:

@@ -143,6 +143,21 @@ def test_a_few_queries_show_no_image_to_be_robust():
     assert ea.audit(Brightness(), images, max_queries=700).verdict.code == "inconclusive"
 
 
+def test_a_step_that_is_new_does_not_vouch_for_the_model(tmp_path, monkeypatch, no_pages):
+    def offline(*_):
+        raise ea.InputError("It cannot be downloaded.")
+
+    network = Linear()
+    model = ea.load_model(lambda x: network(torch.as_tensor(x)).detach(), input_type="numpy")
+    with monkeypatch.context() as patched:
+        patched.setattr("evo_attack.tasks.audit.load_surrogates", offline)
+        audit = ea.audit(model, IMAGES, max_queries=600, out=tmp_path)
+    assert "no_surrogate" in audit.summary()["finding_codes"]
+    network = Linear(seed=1)
+    with pytest.raises(ea.InputError, match="model has changed"):
+        ea.audit(model, IMAGES, max_queries=900, out=tmp_path)
+
+
 def test_a_model_of_one_output_is_audited(tmp_path, no_pages):
     network = Linear()
     audit = ea.audit(lambda x: network(x)[:, 0], IMAGES[:1], max_queries=500, out=tmp_path)
