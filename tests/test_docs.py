@@ -66,7 +66,8 @@ def test_commands_do_their_work(text, command):
         results = ea.load_result(folder)
         for result in results if isinstance(results, list) else [results]:
             table = result.table()
-            assert any(table.get("fooled") or table.get("first_success") or table["pgd_accuracy"])
+            outcomes = ("fooled", "first_success", "least_linf", "pgd_accuracy")
+            assert any(next(table[column] for column in outcomes if column in table))
 
 
 class TestTheManualsAttack(MethodContract):
