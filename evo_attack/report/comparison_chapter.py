@@ -140,11 +140,9 @@ def _verdict(summary: Line, models: list[str], budget: str) -> Iterator[str]:
 
 
 def _in_words(case: Line) -> str:
-    ways = {"gradients": "with gradients", "surrogate": "with a surrogate"}
-    ways |= {"queries": "by queries", "labels": "by labels alone"}
     counts = [
         f"{count:,} {way}"
-        for view, way in ways.items()
+        for view, way in plots.ATTACKERS.items()
         if (count := case[f"fooled_with_{view}"]) is not None
     ]
     counts += [f"{case['fooled_last']:,} only in the last search"] if case["fooled_last"] else []

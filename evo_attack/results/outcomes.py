@@ -26,7 +26,6 @@ class Outcomes:
     """
 
     threat: str
-    family: str
     robust: Tensor
     undecided: Tensor
     effort: float = 0
@@ -49,7 +48,7 @@ class Judged:
         cls, model: str, run: Result, outcomes: list[Outcomes], audit: Audit | None = None
     ) -> Judged:
         correct = on_any_row(run, run.attacked)
-        clean = Outcomes(CLEAN, "", correct, torch.zeros_like(correct))
+        clean = Outcomes(CLEAN, correct, torch.zeros_like(correct))
         return cls(model, run, {own.threat: own for own in (clean, *outcomes)}, audit)
 
 
@@ -83,7 +82,7 @@ def of_attacks(model: str, results: Sequence[Result]) -> Judged:
     threat, shrinks = first.method.threat, getattr(first.method, "shrink", False)
     falls = [_least_of_rows(own, own.distance if shrinks else own.first_success) for own in results]
     outcomes = Outcomes(
-        str(threat), threat.name, ~beaten & ~undecided, undecided,
+        str(threat), ~beaten & ~undecided, undecided,
         first.settings["budget"] * len(results), frozenset([_attacker(first)]),
         torch.stack(falls).amin(0), threat.name if shrinks else "queries",
     )  # fmt: skip
@@ -106,7 +105,7 @@ def _of_case(case: WorstCase) -> Outcomes:
     asking = [trial.result for trial in case.trials if trial.result and trial.sees != "gradients"]
     falls = [_least_of_rows(own, own.first_success) for own in asking or case.results]
     return Outcomes(
-        str(threat), threat.name, robust, undecided, first.settings["budget"],
+        str(threat), robust, undecided, first.settings["budget"],
         frozenset(map(_attacker, case.results)), torch.stack(falls).amin(0), "queries",
     )  # fmt: skip
 
@@ -143,7 +142,7 @@ def _of_audit(audit: Audit, family: str, bound: float, threat: str) -> Outcomes:
     # Whoever has the gradients needs no surrogate.
     helped |= {"surrogate"} if "gradients" in helped else set()
     return Outcomes(
-        threat, family, least > bound, torch.zeros_like(audit.changes.attacked),
+        threat, least > bound, torch.zeros_like(audit.changes.attacked),
         audit.allowance / len(least), frozenset(helped), least, family,
     )  # fmt: skip
 

@@ -23,6 +23,12 @@ MEASURES = {
     "l2": "Euclidean length of the change",
     "patch": "Side of the patch",
 }
+ATTACKERS = {
+    "gradients": "with gradients",
+    "surrogate": "with a surrogate",
+    "queries": "by queries",
+    "labels": "by labels alone",
+}
 
 
 class Plot(Figure):
@@ -132,18 +138,18 @@ def _count_queries(axes: Axes, most: float) -> None:
 
 def success_against_bound(cases: Lines) -> Plot:
     """From a comparison's worst cases: a bar for each kind of attacker that was run."""
-    names = {"gradients": "with gradients", "surrogate": "with a surrogate"}
-    names |= {"queries": "by queries", "labels": "by labels alone"}
-    ran = [view for view in names if any(case[f"fooled_with_{view}"] is not None for case in cases)]
+    ran = [
+        view for view in ATTACKERS if any(case[f"fooled_with_{view}"] is not None for case in cases)
+    ]
     plot, axes = _start_bars(cases, "Fooled (%)", 0.1 + 0.13 * len(ran))
     for place, view in enumerate(ran):
         fooled = np.array([case[f"fooled_with_{view}"] for case in cases], dtype=float)
         rates = 100 * fooled / [max(case["attacked"], 1) for case in cases]
         rows = np.arange(len(cases)) + 0.8 * ((place + 0.5) / len(ran) - 0.5)
-        colour, known = f"C{list(names).index(view)}", ~np.isnan(rates)
+        colour, known = f"C{list(ATTACKERS).index(view)}", ~np.isnan(rates)
         bars = axes.barh(rows[known], rates[known], 0.75 / len(ran), color=colour)
         axes.bar_label(bars, fmt="{:.0f}", padding=2, fontsize=8)
-        bars[0].set_gid(names[view])
+        bars[0].set_gid(ATTACKERS[view])
     return _finish(plot, axes, left=0.27)
 
 

@@ -123,7 +123,8 @@ class AttackStore:
             places, own = unit.index.unique(return_inverse=True)
             files = zip_longest(unit.files, unit.adversarial)
             successes = [file or image for file, image in files]
-            append_to_table(self._folder, lines, list(originals[own]), successes)
+            # Views: with all targets, a copy would hold each image once per class.
+            append_to_table(self._folder, lines, [originals[at] for at in own.tolist()], successes)
             if not unit.failure:
                 # Successes have their pictures. With these, the folder alone gives `adversarial`.
                 left = own[~unit.success].unique()
