@@ -128,7 +128,7 @@ class Gate:
                 raise
             added["baseline"] = {"run": str(self.baseline), **changes.summary()}
             RunFolder(folder).update(baseline=added["baseline"] | {"curves": changes.curves})
-            judgements += _of_changes(changes.rows)
+            judgements += _of_changes(changes.rows, changes.untried)
         faulty = summary["errors"] or summary["fault"]
         if self.least or self.baseline:
             if faulty:
@@ -186,8 +186,11 @@ def _judged(case: Figures, least: float) -> Judgement:
     )
 
 
-def _of_changes(rows: Sequence[Figures]) -> list[Judgement]:
-    judgements = []
+def _of_changes(rows: Sequence[Figures], untried: Mapping[str, list[str]]) -> list[Judgement]:
+    judgements = [
+        ("inconclusive", f"Unlike the baseline, {model} was not attacked under {listed(threats)}.")
+        for model, threats in untried.items()
+    ]
     for row in rows:
         subject = f"Under {row['threat']}, {row['model']}"
         if row["reading"] == "worse":

@@ -42,10 +42,12 @@ class BeforeAfter(BaseResult):
             better, perhaps better, no clear change, or unclear with its `doubt`. A model's
             intervals hold all together with 95% confidence.
         curves: For each plot, the points of each model.
+        untried: By later model, the threats that only the earlier run has.
     """
 
     rows: list[dict[str, Any]]
     curves: list[dict[str, Any]]
+    untried: dict[str, list[str]]
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[Judged, Judged]]) -> BeforeAfter:
@@ -63,7 +65,12 @@ class BeforeAfter(BaseResult):
                     plot = {"axis": axis, "threat": threat, "lines": {}}
                     lines = curves.setdefault((axis, threat), plot)["lines"]
                     lines |= {title: _points(own) for title, own in zip(titles, case, strict=True)}
-        return cls(rows, list(curves.values()))
+        untried = {
+            after.model: threats
+            for before, after in pairs
+            if (threats := [own for own in before.outcomes if own not in after.outcomes])
+        }
+        return cls(rows, list(curves.values()), untried)
 
     @property
     def reading(self) -> str:
@@ -71,7 +78,7 @@ class BeforeAfter(BaseResult):
         return min((row["reading"] for row in self.rows), key=CHANGES.index)
 
     def summary(self) -> dict[str, Any]:
-        return {"reading": self.reading, "rows": self.rows}
+        return {"reading": self.reading, "rows": self.rows, "untried": self.untried}
 
     def table(self) -> Table:
         """Its `rows`."""

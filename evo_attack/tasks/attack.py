@@ -202,6 +202,13 @@ class AttackRun:
             folder.update(summary=result.summary())
         return result
 
+    def require_same_model(self, folder: RunFolder, room: int | None) -> None:
+        """Refuse the folder as `run` would, at a cost within `room`, and attack nothing."""
+        with open_executor(self.model, self.engine) as executor:
+            self.unit_size, self.group_size = self._sizes(executor.device)
+            self._begin(folder, executor.device, None)
+            check_same_model(executor.call, self.model, folder, room, self.criterion.reads_classes)
+
     def choose_images(self, folder: RunFolder | None) -> None:
         """Narrow `source` to the images that get a row."""
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain, product
+from itertools import chain, pairwise, product
 from typing import Any
 
 from evo_attack.criteria import Criterion, TargetClass
@@ -64,7 +64,11 @@ class CompareRun:
         names = [subject.model.name for subject in self.subjects]
         if folder:
             self._begin(folder, names)
-        for turn in self._turns(told_apart(names)):
+        turns = self._planned(told_apart(names))
+        # The first model's check comes with its first trial, which then reopens the folder.
+        for subject in self.subjects[1:] if folder and folder.raised else ():
+            self.runner.require_same_model(turn for turn in turns if turn.subject is subject)
+        for turn in self._needed(turns):
             self.runner.run(turn)
         if not any(trial.result for trial in trials):
             raise InputError(f"No method could run. {trials[0].skipped}")
@@ -98,14 +102,21 @@ class CompareRun:
             folder.require_room(self.settings.max_queries, self.runner.sent())
         folder.describe(sample=sample_of(source))
 
-    def _turns(self, names: list[str]) -> Iterator[Turn]:
+    def _planned(self, names: list[str]) -> list[Turn]:
         """The last searches come after all models' other methods, which need the queries more."""
         suite, models = self.suite, list(zip(names, self.subjects, strict=True))
         pairs = [*product(models, suite.entries), *product(models, suite.last)]
-        for place, ((name, subject), entry) in enumerate(pairs):
-            span = place / len(pairs), (place + 1) / len(pairs)
-            turn = Turn(place + 1, name, subject, entry, self.settings, span)
-            if entry.last:
+        spans = pairwise(place / len(pairs) for place in range(len(pairs) + 1))
+        return [
+            Turn(number, name, subject, entry, self.settings, next(spans))
+            for number, ((name, subject), entry) in enumerate(pairs, 1)
+        ]
+
+    def _needed(self, turns: list[Turn]) -> Iterator[Turn]:
+        suite = self.suite
+        for place, turn in enumerate(turns):
+            subject = turn.subject
+            if turn.entry.last:
                 yield from self._last_search(turn)
                 continue
             if subject.model.remote and place % len(suite.entries) == 0:

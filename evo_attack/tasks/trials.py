@@ -1,7 +1,7 @@
 """Attack runs that are parts of a larger one, and share its folder and its `max_queries`."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,8 @@ from evo_attack.results.base import Note
 from evo_attack.results.comparison import CUT_OFF, Trial
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.storage.attack_store import sent_so_far
-from evo_attack.storage.folder import RunFolder, file_stem, run_folder
+from evo_attack.storage.folder import PROBES, RunFolder, file_stem, run_folder
+from evo_attack.storage.probes import load_probes
 from evo_attack.tasks.attack import AttackRun
 from evo_attack.tasks.class_learning import Subject
 from evo_attack.tasks.starts import open_starts
@@ -96,6 +97,15 @@ class TrialRunner:
         self._paid |= {turn.subject} if trial.sent else set()
         return self.trials[-1]
 
+    def require_same_model(self, turns: Iterable[Turn]) -> None:
+        """By the first of one model's turns that has a folder."""
+        if self.folder and (turn := next(filter(self.has_begun, turns), None)):
+            part, most = RunFolder(self.folder.file(turn.part)), turn.settings.max_queries
+            part.within, spent = self.folder, load_probes(part, PROBES)[1].get("spent", 0)
+            run = self._run_of(turn, turn.subject.model, None)
+            run.require_same_model(part, most and most - self.sent() + spent)
+            self._sent_earlier.pop(turn.part, None)
+
     def sent(self, after: int = 0) -> int:
         """By the trials so far, and on resuming by those that are numbered `after` this."""
 
@@ -112,7 +122,7 @@ class TrialRunner:
         return sent
 
     def _try(self, turn: Turn, model: Model) -> Trial:
-        folder, subject, entry, settings = self.folder, turn.subject, turn.entry, turn.settings
+        folder, subject, entry = self.folder, turn.subject, turn.entry
         trial, saved = Trial(turn.model, entry), self.has_begun(turn)
         finished = folder is not None and folder.finished
         reason, wasted = self._skipped.get(turn.part, (None, 0))
@@ -123,16 +133,12 @@ class TrialRunner:
         if reason and settled:
             sent = wasted + self.sent_by(turn.part)
             return replace(trial, skipped=Note(reason, "unsupported"), sent=sent)
-        if entry.labels_only:
-            settings = replace(settings, access="label", confidence=None)
-        if not entry.with_surrogate:
-            settings = replace(settings, surrogate_passes=None)
         if (left := self._left(turn)) is not None:
             left -= wasted
             owed = 0 if subject in self._paid else model.learning_cost
             if not saved and (left <= owed or finished):
                 return replace(trial, skipped=CUT_OFF, sent=wasted + owed)
-            settings = replace(settings, max_queries=max(left, 1))
+            turn = turn._replace(settings=replace(turn.settings, max_queries=max(left, 1)))
         if folder and finished and not saved and _had_a_run(folder, len(self.trials)):
             raise folder.lost_checkpoint()
 
@@ -142,14 +148,9 @@ class TrialRunner:
                 status = f"{entry.title}, {entry.method.threat}: {now.status}"
                 self.progress(Progress(start + now.fraction * (end - start), status))
 
-        run, source = None, subject.source
+        run = None
         try:
-            run = turn.make_run(
-                model, source, entry.method, self.criterion, self.mask, settings, self.engine,
-                report, self.starts[subject],
-                self.surrogates[source.shape] if entry.with_surrogate else (),
-            )  # fmt: skip
-            run.shares_max_queries, run.paid_for_learning = True, subject in self._paid
+            run = self._run_of(turn, model, report)
             self.needs_python |= run.needs_python
             path = folder.path / turn.part if folder else None
             with run_folder(path, "attack", folder) as own_folder:
@@ -161,6 +162,20 @@ class TrialRunner:
             if folder:
                 folder.update(skipped=self._skipped)
             return replace(trial, skipped=Note(str(error), "unsupported"), sent=sent)
+
+    def _run_of(self, turn: Turn, model: Model, progress: OnProgress | None) -> AttackRun:
+        subject, entry, settings = turn.subject, turn.entry, turn.settings
+        if entry.labels_only:
+            settings = replace(settings, access="label", confidence=None)
+        if not entry.with_surrogate:
+            settings = replace(settings, surrogate_passes=None)
+        run = turn.make_run(
+            model, subject.source, entry.method, self.criterion, self.mask, settings, self.engine,
+            progress, self.starts[subject],
+            self.surrogates[subject.source.shape] if entry.with_surrogate else (),
+        )  # fmt: skip
+        run.shares_max_queries, run.paid_for_learning = True, subject in self._paid
+        return run
 
     def _titled(self, trial: Trial) -> Trial:
         def key(own: Trial) -> tuple[str, ...]:

@@ -75,6 +75,13 @@ def test_a_baseline_fails_only_a_model_that_is_clearly_worse(study):
         assert code == 2 and message in complaint
 
 
+def test_a_run_that_leaves_out_a_threat_of_its_baseline_does_not_pass(study):
+    usual = "images.npz", "--threats", "linf", "--budget", 10, "--linf"
+    assert study("compare", "nets.py:firm", *usual, "2/255,8/255", "--out", "old")[0] == 0
+    code, _, errors = study("compare", "nets.py:frail", *usual, "2/255", "--baseline", "old")
+    assert code == 4 and "was not attacked under L-infinity 8/255" in errors
+
+
 def test_one_lost_image_is_no_clear_change_and_other_pixels_are_refused(tmp_path):
     images = random_images(30)
     before = ea.attack(Linear(), images, ea.FGSM(2 / 255), out=tmp_path / "a")

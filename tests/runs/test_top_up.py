@@ -178,6 +178,21 @@ def test_a_refused_top_up_leaves_the_run_as_it_was(tmp_path):
     assert [ea.load_result(tmp_path / name).summary() for name in "ab"] == before
 
 
+def test_a_later_model_that_changed_leaves_a_comparison_finished(tmp_path):
+    first, later = Linear(), Linear(seed=1)
+    models = [lambda x: first(x).detach(), lambda x: later(x).detach()]
+
+    def run(budget):
+        return ea.compare(models, IMAGES[:6], None, [NOISE], budget, out=tmp_path).summary()
+
+    before, same, later = run(20), later, Linear(seed=2)
+    with pytest.raises(ea.InputError, match="model has changed"):
+        run(40)
+    assert ea.load_result(tmp_path).summary() == before
+    other, later = later, same
+    assert run(40)["total_queries"] == first.received + same.received + other.received
+
+
 def test_a_comparison_is_topped_up_with_its_last_searches(tmp_path):
     def run(model, budget, limit, **options):
         threats = ea.Threats("linf", linf=["2/255", "3/255"])
