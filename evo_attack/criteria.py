@@ -331,6 +331,7 @@ class Goal:
         targets: (N,) the classes to reach, if it is `targeted`.
         sharpness: (N,) what brings each search's logits to the usual spread, whatever their scale.
         confidence: The probability of the wrong class at which a search may stop.
+        is_plain: Whether any wrong class will do, so that the fitness is the margin.
         output_kind: What the model's own numbers have looked like, such as "probabilities".
         shape: Of one image's outputs, for a criterion that takes the model's own.
     """
@@ -353,6 +354,7 @@ class Goal:
         self.output_kind, self.shape = output_kind, shape
         self.targeted = isinstance(criterion, TargetClass)
         self.by_top_class = isinstance(criterion, TopClass)
+        self.is_plain = type(criterion) is WrongClass and confidence is None
         vars(self).update(columns)
 
     @classmethod

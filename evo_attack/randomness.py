@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 import torch
+from torch.backends import cudnn
 
 
 class _Blocks:
@@ -34,6 +35,8 @@ def private_global_generators(seed: int | None = None) -> Iterator[None]:
             # torch.manual_seed would also reseed devices whose state was not saved.
             for generator in _torch_generators():
                 generator.manual_seed(seed)
+            # Timing cuDNN's algorithms would also cost seconds for each new batch size.
+            cudnn.benchmark, cudnn.deterministic = False, True
         if _Blocks.open == 0:
             _Blocks.restore_first = restore
         _Blocks.open += 1
@@ -57,12 +60,14 @@ def _torch_generators() -> list[torch.Generator]:
 
 
 def saved_global_generators() -> Callable[[], None]:
-    """The function returned puts them back as they are now."""
+    """The function returned puts them back as they are now, with cuDNN's choice of algorithms."""
     generators = _torch_generators()
     python_state, numpy_state = random.getstate(), np.random.get_state()
     states = [generator.get_state() for generator in generators]
+    algorithms = cudnn.benchmark, cudnn.deterministic
 
     def restore() -> None:
+        cudnn.benchmark, cudnn.deterministic = algorithms
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for generator, state in zip(generators, states, strict=True):

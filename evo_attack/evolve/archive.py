@@ -20,8 +20,20 @@ class Archive:
     def __init__(self, cells: int, device: torch.device) -> None:
         self.fitness = torch.full((cells,), -torch.inf, dtype=torch.float32, device=device)
         self.births = torch.zeros(cells, dtype=torch.int64, device=device)
-        self.genomes: Any = None
+        self._genomes: Any = None
+        # Children, and for each cell the one that has won it or -1.
+        self._winners: tuple[Any, Tensor] | None = None
         self.offered = 0
+
+    @property
+    def genomes(self) -> Any:
+        if self._winners:
+            self.fetch_fitness()
+        return self._genomes
+
+    @genomes.setter
+    def genomes(self, genomes: Any) -> None:
+        self._genomes, self._winners = genomes, None
 
     def offer(self, children: Any, fitness: Tensor) -> None:
         """A cell goes to its best child by (children, cells) fitness, if that is strictly better.
@@ -29,15 +41,25 @@ class Archive:
         The first child wins a tie.
         """
         best, child = fitness.float().max(0)
-        taken = (best > self.fitness).nonzero()[:, 0]
-        winners = child[taken]
+        taken = best > self.fitness
         if self.genomes is None:
             self.genomes = children[child]
         else:
-            self.genomes[taken] = children[winners]
-        self.fitness[taken] = best[taken]
-        self.births[taken] = self.offered + winners
+            self._winners = children, child.where(taken, -1)
+        self.fitness = best.where(taken, self.fitness)
+        self.births = (self.offered + child).where(taken, self.births)
         self.offered += len(fitness)
+
+    def fetch_fitness(self, *extra: Tensor) -> Tensor:
+        """On the host, followed by the `extra` numbers. The same wait tells which genomes won."""
+        if self._winners is None:
+            return torch.cat([self.fitness, *extra]).cpu()
+        (children, winners), self._winners = self._winners, None
+        fetched = torch.cat([winners.float(), self.fitness, *extra]).cpu()
+        winners = fetched[: len(winners)].long()
+        if len(taken := (winners >= 0).nonzero()[:, 0]):
+            self._genomes[taken] = children[winners[taken]]
+        return fetched[len(winners) :]
 
     def distinct(self, cells: Tensor) -> tuple[Any, Tensor]:
         """The genomes of these cells, each once, and every cell's place among them."""

@@ -87,7 +87,7 @@ class ArchiveEvaluator(Evaluator):
     def evaluate(self, children: Any, render: Draw) -> Tensor:
         """(children, cells) fitness; minus infinity where the model gave NaN or infinity."""
         outputs = [self.oracle.outputs(images) for images in self._drawn(children, render)]
-        return self.judge(torch.cat(outputs))
+        return self.judge(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
     def judge(self, outputs: Tensor) -> Tensor:
         """The same, from the model's numbers for a generation."""
@@ -112,7 +112,7 @@ class ArchiveEvaluator(Evaluator):
 
     def _take_stock(self) -> Tensor:
         """The archive's fitness on the host, with all else that it must know, in one wait."""
-        fetched = torch.cat([self.archive.fitness, self._all_valid.float()[None]]).cpu().double()
+        fetched = self.archive.fetch_fitness(self._all_valid.float()[None]).double()
         fitness, self.saw_invalid = fetched[:-1], self.saw_invalid or not fetched[-1]
         # A little above the goal, so that it still holds once rounded to float32.
         goal = math.log(self.limits.confidence) + 1e-7 if self.limits.confidence else math.inf

@@ -47,6 +47,12 @@ class _Standing(NamedTuple):
     most_spent: int
     queries: int
     fooled: int
+    ahead: int
+
+
+def _those(rows: Tensor, chosen: Tensor, count: int) -> Tensor:
+    """`rows[chosen]`, with no wait for the device to say how many they are."""
+    return rows[chosen.byte().argsort(descending=True, stable=True)[:count]]
 
 
 @lru_cache(4)
@@ -80,6 +86,7 @@ class AttackEvaluator(Evaluator):
         set_aside: Per row, whether coarse answers left its search by scores blind.
         some_opening: Whether some search by labels has yet to begin shrinking its change.
         surrogates: The attacker's own models, if any. With them it keeps the `best_answers`.
+        queries_ahead: What the budgets still allow the searches that are not over.
         stale: Whether something learned about the model voids these searches.
     """
 
@@ -138,6 +145,9 @@ class AttackEvaluator(Evaluator):
         self.set_aside = torch.zeros_like(self.fooled)
         # The most that any active search had spent, when so many had been answered in all.
         self._most_spent = oracle.budget, oracle.answered
+        # The latest standing with the answers by then, or None once a search may have ended.
+        self._known: tuple[_Standing, int] | None = None
+        self.queries_ahead = 0
         self._opening = torch.zeros_like(self.fooled)
         self.some_opening = True
         self._flipped: tuple[Tensor, Tensor] | None = None
@@ -205,13 +215,15 @@ class AttackEvaluator(Evaluator):
         facts, rows = self.evidence, self.active
         # It trusts each single answer, and so is misled if they vary.
         facts.excess[rows], facts.cut_short[rows] = excess, opening | self.oracle.varies
-        self._opening[rows] = opening
+        if self.some_opening:
+            self._opening[rows], self._known = opening, None
         early = 2 * self.oracle.spent <= self.oracle.budget
         facts.excess_halfway = facts.excess.where(early, facts.excess_halfway)
 
     def set_aside_blind_searches(self, informative_share: float) -> None:
         """From now on, retire those to which coarse answers show less than this share."""
-        self._blind_below = informative_share if self.oracle.reads_classes else 0
+        coarse = self.oracle.reads_classes and bool(self.clean.coarse.any())
+        self._blind_below = informative_share * coarse
 
     def take_up_blind_searches(self) -> bool:
         """Make those the active ones, to be searched by labels alone. False if there are none."""
@@ -221,6 +233,7 @@ class AttackEvaluator(Evaluator):
         self.active = self.set_aside.nonzero()[:, 0]
         self.labels_only, self._blind_below, self.measure = True, 0, Goal.fitness
         self._most_spent, self.some_opening = (self.oracle.budget, self.oracle.answered), True
+        self._known = None
         return self.running
 
     def clean_fitness(self) -> Tensor:
@@ -249,17 +262,27 @@ class AttackEvaluator(Evaluator):
         if wanted is not None:
             self.end_searches(~wanted.any(1))
         self._offspring += genes.shape[1]
-        fitness = torch.full(genes.shape[:2], -torch.inf, device=genes.device)
         granted = self.granted(genes.shape[1], wanted)
+        if 0 < len(granted) == genes.shape[:2].numel() <= self.oracle.chunk_size:
+            rows = self.active.repeat_interleave(genes.shape[1])
+            candidates, values = self._ask(rows, genes.flatten(0, 1).clone(), render)
+            if asked is not None:
+                asked.copy_(candidates.view_as(asked))
+            return values.view(genes.shape[:2])
+        fitness = torch.full(genes.shape[:2], -torch.inf, device=genes.device)
         for start in range(0, len(granted), self.oracle.chunk_size):
             search, child = granted[start : start + self.oracle.chunk_size].unbind(1)
-            rows = self.active[search]
-            candidates, goal = self.candidates(rows, genes[search, child], render), self.goals[rows]
-            answers = self.oracle.ask(candidates, rows, focus=goal.focus)
-            fitness[search, child] = self.consider(candidates, rows, answers, goal)
+            candidates, values = self._ask(self.active[search], genes[search, child], render)
+            fitness[search, child] = values
             if asked is not None:
                 asked[search, child] = candidates
         return fitness
+
+    def _ask(self, rows: Tensor, genes: Tensor, render: Render) -> tuple[Tensor, Tensor]:
+        """The candidates, and their fitness."""
+        candidates, goal = self.candidates(rows, genes, render), self.goals[rows]
+        answers = self.oracle.ask(candidates, rows, focus=goal.focus)
+        return candidates, self.consider(candidates, rows, answers, goal)
 
     def granted(self, offspring: int, wanted: Tensor | None = None) -> Tensor:
         """(children, 2) the search and the place of each wanted child that fits the limits.
@@ -268,13 +291,17 @@ class AttackEvaluator(Evaluator):
         """
         oracle, searches = self.oracle, len(self.active)
         if wanted is None:
-            most, answered = self._most_spent
-            needed = offspring + self.reserve
-            within_budget = most + oracle.answered - answered + needed <= oracle.budget
-            if within_budget and needed * searches <= oracle.left_in_run:
+            most, needed = self._spent_at_most, offspring + self.reserve
+            if most + needed <= oracle.budget and needed * searches <= oracle.left_in_run:
+                self._most_spent = most + offspring, oracle.answered + searches * offspring
                 return _every_child(searches, offspring, oracle.device)
             wanted = torch.ones(searches, offspring, dtype=torch.bool, device=oracle.device)
         return oracle.grant(self.active, wanted, self.reserve).nonzero()
+
+    @property
+    def _spent_at_most(self) -> int:
+        most, answered = self._most_spent
+        return most + max(self.oracle.answered - answered, 0)
 
     def candidates(self, rows: Tensor, genes: Tensor, render: Render) -> Tensor:
         """One for each row, within its mask, and within any bound that has been tightened."""
@@ -317,7 +344,9 @@ class AttackEvaluator(Evaluator):
             self._keep_best(candidates, rows, answers, margin, fooling)
             if self.labels_only:
                 self._flipped = candidates[fooling[:1]], answers.outputs[fooling[:1]]
-        fitness = self.measure(goal, answers.scores).float().masked_fill(~answers.valid, -torch.inf)
+        is_margin = self.measure is Goal.margin or (self.measure is Goal.fitness and goal.is_plain)
+        fitness = margin if is_margin else self.measure(goal, answers.scores)
+        fitness = fitness.float().where(answers.valid, -torch.inf)
         if self.shrink and self.projects:
             return self.shrinking.lifted(rows, fitness)
         return fitness
@@ -356,25 +385,29 @@ class AttackEvaluator(Evaluator):
 
     def end_searches(self, which: Tensor | bool = True) -> None:
         """For a method that has nothing left to try on these active searches."""
-        self.exhausted[self.active] = which
+        self.exhausted[self.active], self._known = which, None
 
     def settle(
         self, render: Callable[..., Tensor], retire: Callable[[Tensor], None]
     ) -> dict[str, float]:
         self.evidence.generation += 1
         rows, oracle = self.active, self.oracle
+        midway = max(self._offspring, self.evidence.generation) >= max(16, oracle.budget // 4)
+        repeating = midway and not self._repeated
+        checking = self._blind_below and self._offspring >= self._next_blindness_check
+        if self._known and not (self._unconfirmed or repeating or checking) and self._all_go_on():
+            return self._line(*self._known)
         if self._unconfirmed:
             self.note_first_successes()
             if self.shrink and not oracle.varies:
                 self._tighten(self.shrinking.confirmed.minimum(-self._strength), confirming=1)
         (goes_on, now), answered = self._standing(), oracle.answered
         if now.due:
-            self._confirm_successes(rows[self._due()[rows]])
-        midway = max(self._offspring, self.evidence.generation) >= max(16, oracle.budget // 4)
-        if midway and not (self._repeated or oracle.varies):
+            self._confirm_successes(_those(rows, self._due()[rows], now.due))
+        if repeating and not (self._repeated or oracle.varies):
             # While there is still budget to start again, should the model prove to be random.
             self._repeat_a_miss()
-        if checking := self._blind_below and self._offspring >= self._next_blindness_check:
+        if checking:
             undecided = ~self._ended() & (self._strength == -torch.inf)
             self.set_aside[rows] = (self._blind() & undecided)[rows]
         if now.due or checking or oracle.answered > answered:
@@ -385,10 +418,22 @@ class AttackEvaluator(Evaluator):
         )
         self.some_opening &= bool(now.opening)
         if now.staying < len(rows):
-            staying = goes_on.byte().argsort(descending=True, stable=True)[: now.staying]
+            staying = _those(torch.arange(len(rows), device=rows.device), goes_on, now.staying)
             self.active = rows[staying]
             retire(staying)
-        return {"queries": now.queries, "searching": now.staying, "fooled": now.fooled}
+        self._known = now, oracle.answered
+        return self._line(*self._known)
+
+    def _all_go_on(self) -> bool:
+        """True only if no limit can have been reached, which takes no wait for the device."""
+        oracle, reserve = self.oracle, self.reserve
+        within_budget = self._spent_at_most < oracle.budget - reserve
+        return within_budget and oracle.left_in_run > reserve and self._stops is None
+
+    def _line(self, standing: _Standing, answered: int) -> dict[str, float]:
+        since = self.oracle.answered - answered
+        self.queries_ahead, queries = standing.ahead - since, standing.queries + since
+        return {"queries": queries, "searching": standing.staying, "fooled": standing.fooled}
 
     def _ended(self) -> Tensor:
         won = self.shrinking.bounds <= 0 if self.shrink else self.fooled
@@ -397,8 +442,11 @@ class AttackEvaluator(Evaluator):
     def _standing(self) -> tuple[Tensor, _Standing]:
         """With whether each active search goes on."""
         rows, spent = self.active, self.oracle.spent
-        goes_on = (self._can_go_on() & ~self._ended())[rows]
-        counts = {"staying": goes_on.sum(), "most_spent": spent[rows].amax()}
+        goes_on, own = (self._can_go_on() & ~self._ended())[rows], spent[rows]
+        counts = {"staying": goes_on.sum(), "most_spent": own.amax()}
+        counts["ahead"] = (self.oracle.budget - own).mul_(goes_on).sum()
+        if self._blind_below:
+            counts["ahead"] += (self.oracle.budget - spent).mul_(self.set_aside).sum()
         counts |= {"queries": spent.sum(), "fooled": self.fooled.sum()}
         if self._unconfirmed:
             counts["due"] = self._due()[rows].sum()
@@ -518,6 +566,7 @@ class AttackEvaluator(Evaluator):
         oracle, pending = self.oracle, self._strength > -torch.inf
         if oracle.varies or oracle.left_in_run <= self.reserve * len(self.active):
             return
+        self.evidence.tally()
         # Among bare labels, an answer that flipped is the likeliest to have been luck.
         if nearest := self._flipped or self.evidence.nearest():
             spare = (self.evidence.candidates > 0) & (oracle.spent + pending < oracle.budget)

@@ -115,18 +115,14 @@ class Evaluator(ABC):
         )
 
     def _ask_again(self, images: Tensor, rows: Tensor | None, focus: Tensor | None) -> Tensor:
-        """The very first goes alone, to show a model whose answers depend on the batch.
-
-        If its answers vary all do, as a user would send them.
-        """
+        """The very first goes alone, to show a model whose answers depend on the batch."""
         apart = not self._repeated and len(images) > 1
         self._repeated += len(images)
         outputs = [
-            self.oracle.outputs(
+            self.oracle.ask_again(
                 images[part],
                 rows if rows is None else rows[part],
-                focus=focus if focus is None else focus[part],
-                alone=self.oracle.varies,
+                focus if focus is None else focus[part],
             )
             for part in ([slice(1), slice(1, None)] if apart else [slice(None)])
         ]

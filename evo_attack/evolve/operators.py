@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor
 
 
@@ -37,13 +38,15 @@ def weighted_draw(odds: Tensor, chances: Tensor) -> Tensor:
 
 
 def chosen_places(generator: Generator, count: int, rate: float) -> Tensor:
-    """Each place below `count` with probability `rate`, at the cost of the chosen ones alone."""
+    """Each place below `count` with probability `rate`, at the cost of the chosen ones alone.
+
+    They are followed by `count` itself any number of times, so that no device need say how many.
+    """
     if rate >= 1:
         return torch.arange(count, device=generator.device)
     enough = int(count * rate + 8 * math.sqrt(count * rate)) + 8
     gaps = uniform(generator, enough).log_().div_(math.log1p(-rate)).clamp_(max=count)
-    places = gaps.long().add_(1).cumsum_(0).sub_(1)
-    return places[: int(torch.searchsorted(places, count))]
+    return gaps.long().add_(1).cumsum_(0).sub_(1).clamp_(max=count)
 
 
 def gaussian_kernel(side: int, reach: float, device: torch.device) -> Tensor:
@@ -101,12 +104,12 @@ def polynomial_steps(generator: Generator, index: float, *shape: int) -> Tensor:
 
 def mutate_polynomial(levels: Tensor, generator: Generator, rate: float, index: float) -> Tensor:
     """Move each uint8 gene with probability `rate`."""
-    children = levels.clone(memory_format=torch.contiguous_format)
+    children = F.pad(levels.flatten(), (0, 1))
     places = chosen_places(generator, levels.numel(), rate)
     steps = polynomial_steps(generator, index, len(places))
-    moved = steps.add_(children.view(-1).gather(0, places))
-    children.view(-1).scatter_(0, places, moved.round_().clamp_(0, 255).to(torch.uint8))
-    return children
+    moved = steps.add_(children.gather(0, places))
+    children.scatter_(0, places, moved.round_().clamp_(0, 255).to(torch.uint8))
+    return children[:-1].view(levels.shape)
 
 
 def no_crossover(first: Any, second: Any) -> Any:

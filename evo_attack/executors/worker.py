@@ -1,6 +1,8 @@
 """What runs on a Dask worker. It shares no disk with the run, so all else travels as messages."""
 
+import math
 import pickle
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
@@ -23,6 +25,8 @@ from evo_attack.storage.journal import Journal
 distributed = import_extra("distributed", "dask")
 CHANNEL_TIMEOUT = 5
 """Seconds. A job whose channel has been closed is no longer wanted, and must free its worker."""
+COUNT_INTERVAL = 0.1
+"""Seconds between a local model's counts, each of which is a round trip to the scheduler."""
 
 
 @dataclass(frozen=True)
@@ -112,13 +116,20 @@ class _Host:
 class _SharedCount(Recorder):
     """Kept on the scheduler, so that a job rerun after its worker died knows what was spent."""
 
+    interval, _published = 0.0, -math.inf
+
     def __init__(self, channel: str) -> None:
         self._variable = distributed.Variable(channel)
         self.sent = self._variable.get(timeout=CHANNEL_TIMEOUT)
 
     def count(self, sent: int) -> None:
         self.sent = sent
-        self._variable.set(sent)
+        if time.monotonic() - self._published >= self.interval:
+            self.publish()
+
+    def publish(self) -> None:
+        self._variable.set(self.sent)
+        self._published = time.monotonic()
 
 
 class _MirroredJournal(_SharedCount, Journal):
@@ -132,12 +143,9 @@ class _MirroredJournal(_SharedCount, Journal):
         self._queue, self._place_of_files = distributed.Queue(channel), scratch.file(CHECKPOINTS)
         self._mirrored = self._versions()
 
-    def count(self, sent: int) -> None:
-        self.mirror()
-        super().count(sent)
-
-    def mirror(self) -> None:
-        """Send the files that have changed, by name, and then None for those that are gone."""
+    def publish(self) -> None:
+        """After the count, the files that have changed, and None for those that are gone."""
+        super().publish()
         before, now = self._mirrored, self._versions()
         changed = [name for name in now if now[name] != before.get(name)]
         files = [(name, (self._place_of_files / name).read_bytes()) for name in changed]
@@ -158,17 +166,18 @@ def run_job(
 ) -> tuple[Any, list[str]]:
     """The result and the warnings. A known error is the result, or Dask would log its traceback."""
     heard: list[str] = []
-    recorder: Recorder
+    recorder: _SharedCount
     with ExitStack() as stack:
         if journal:
             scratch = RunFolder(stack.enter_context(TemporaryDirectory()))
             recorder = _MirroredJournal(channel, journal, scratch)
-            stack.callback(recorder.mirror)
         else:
             recorder = _SharedCount(channel)
+        stack.callback(recorder.publish)
         try:
             with _Host.lock, torch.no_grad():
                 _Host.prepare(recipe)
+                recorder.interval = 0 if _Host.session.model.remote else COUNT_INTERVAL
                 context = JobContext(_Host.session, recorder, heard.append, None, _Host.surrogates)
                 return perform(job, context), heard
         except EvoAttackError as error:

@@ -156,9 +156,10 @@ class MapElites(Search[ArchiveEvaluator]):
         """Small changes to one image nearly add up, so no good sibling need be lost."""
         archive = self.evaluator.archive
         siblings = torch.zeros_like(archive.births).index_add_(0, cells, better.long())
-        chosen = (better & (siblings[cells] > 1)).nonzero()[:, 0]
-        if len(chosen):
-            merging, places = cells[chosen].unique(return_inverse=True)
+        on_host = cells.where(better & (siblings[cells] > 1), -1).cpu()
+        if len(chosen := (on_host >= 0).nonzero()[:, 0]):
+            found = on_host[chosen].unique(return_inverse=True)
+            chosen, merging, places = (part.to(cells.device) for part in (chosen, *found))
             changes = children[chosen].float() - archive.genomes[cells[chosen]]
             genomes = archive.genomes[merging].float().index_add_(0, places, changes)
             self._merged = {"cells": merging, "genomes": genomes.clamp_(0, 255).byte()}

@@ -21,7 +21,10 @@ _RETURNS = threading.Condition()
 
 
 class ModuleGuard:
-    """Borrowed modules, in eval mode and working on copies of their tensors.
+    """Borrowed modules, in eval mode, whose tensors are as before once they are given back.
+
+    They work on copies, except that weights on an accelerator stay in place and have their copy on
+    the host: a large model leaves no room for a second one.
 
     The modules themselves are kept, not copied, so that their hooks and counters see every call.
     """
@@ -32,6 +35,7 @@ class ModuleGuard:
         self._modules: dict[nn.Module, tuple[bool | None, dict[str, Tensor | None]]] = {}
         self._replaced: list[tuple[nn.Module, str, nn.Parameter]] = []
         self._tensors: dict[Tensor, Tensor] = {}
+        self._backups: dict[Tensor, Tensor] = {}
 
     def borrow(self, root: nn.Module) -> None:
         if root in self._modules:
@@ -45,7 +49,10 @@ class ModuleGuard:
         for tensor in chain(root.parameters(), root.buffers()):
             if tensor not in self._tensors and not nn.parameter.is_lazy(tensor):
                 self._tensors[tensor] = tensor.data
-                tensor.data = tensor.data.clone()
+                if isinstance(tensor, nn.Parameter) and not (tensor.is_cpu or tensor.is_meta):
+                    self._backups[tensor] = tensor.data.cpu()
+                else:
+                    tensor.data = tensor.data.clone()
         if self._modules[root][0] is not None:
             set_mode(root, False)
 
@@ -119,7 +126,8 @@ class ModuleGuard:
 
     def lay_out(self, layout: torch.memory_format) -> None:
         for tensor in self._tensors:
-            if tensor.ndim == 4:
+            in_place = tensor in self._backups and tensor.device == self._tensors[tensor].device
+            if tensor.ndim == 4 and not in_place:
                 tensor.data = tensor.data.clone(memory_format=layout)
 
     def give_back(self) -> None:
@@ -135,6 +143,8 @@ class ModuleGuard:
             module._parameters[name] = weight
         for tensor, data in self._tensors.items():
             tensor.data = data
+        for tensor, backup in self._backups.items():
+            tensor.data.copy_(backup)
         self.release()
 
 

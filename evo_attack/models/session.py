@@ -54,8 +54,9 @@ class Session:
         self._tensor_failure = ""
         # GPUs convolve in TF32, and a server may have one.
         self.rounding = 1e-4 if device.type == "cpu" and not model.remote else 5e-3
-        self._guard, self._compile = guard, compile
-        self._call = self._first_call
+        self._guard, self.compiles = guard, compile
+        self._call: Callable[[Any], Any] = self._first_call
+        self._compiled: Callable[[Any], Any] | None = None
         self._dtype = model.input_dtype or torch.float32
         if isinstance(model.network, nn.Module):
             guard.borrow(model.network)
@@ -107,6 +108,14 @@ class Session:
         # A copy, since a network may write its next answer into the same memory.
         return scores.to(self.device, torch.float64 if wide else torch.float32, copy=True)
 
+    def uncompiled_scores(self, *arguments: Any) -> Tensor:
+        """`scores`, from the network as it was given."""
+        compiled, self._compiled = self._compiled, None
+        try:
+            return self.scores(*arguments)
+        finally:
+            self._compiled = compiled or self._compiled
+
     def expect(self, classes: Classes) -> None:
         """For a network whose classes have been changed in place."""
         self.model = replace(self.model, classes=classes)
@@ -145,7 +154,8 @@ class Session:
                 raise NoGradients("the model takes NumPy arrays, which carry none")
             inputs = inputs if self._dtype.is_floating_point else inputs.round()
             inputs = inputs.to(self.network_device, self._dtype)
-            return [(len(inputs), self._call(inputs.numpy() if self._takes_numpy else inputs))]
+            call = self._compiled or self._call
+            return [(len(inputs), call(inputs.numpy() if self._takes_numpy else inputs))]
         array = network.converted(inputs.cpu().numpy())
         batches = [array[start : start + batch_size] for start in range(0, len(array), batch_size)]
         return network.answer(batches, resend or (lambda count, cause: None))
@@ -203,9 +213,13 @@ class Session:
             and not self._takes_numpy
         ):
             self._lay_out(torch.channels_last)
-        self._call = torch.compile(network, dynamic=True) if self._compile else network
-        if watcher.is_recurrent:
-            self._call = partial(_with_recurrent_gradients, self._call)
+
+        def ready(call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            return partial(_with_recurrent_gradients, call) if watcher.is_recurrent else call
+
+        self._call = ready(network)
+        if self.compiles:
+            self._compiled = ready(torch.compile(network, dynamic=True))
         return returned
 
     def _lay_out(self, layout: torch.memory_format) -> None:

@@ -112,10 +112,15 @@ class OutputKind:
         """Rule out the kinds that these (N, columns) outputs contradict."""
         if self._declared == "probabilities" or self.name == "logits":
             return
+        if not self._may_be_logarithms:
+            least, most = torch.stack(outputs.aminmax()).tolist()
+            if least >= 0 and most <= 1:
+                return
         logarithms = _look_like_distributions(outputs.exp()) & (outputs.shape[1] > 1)
         broken = ~outputs.isfinite().all(1) & ~logarithms
-        self._may_be_probabilities &= bool((are_shares(outputs) | broken).all())
-        self._may_be_logarithms &= bool((logarithms | broken).all())
+        possible = (torch.stack([are_shares(outputs), logarithms]) | broken).all(1).tolist()
+        self._may_be_probabilities &= possible[0]
+        self._may_be_logarithms &= possible[1]
 
     def read(self, outputs: Tensor) -> Answers:
         given = outputs
@@ -131,7 +136,7 @@ class OutputKind:
         elif has_sigmoids := self._are_independent and given.shape[1] > 1:
             outputs = torch.nn.functional.logsigmoid(outputs)
         normalised = self.name != "logits" or has_sigmoids
-        return Answers(outputs.masked_fill(~valid[:, None], 0), normalised, valid, given)
+        return Answers(outputs.where(valid[:, None], 0), normalised, valid, given)
 
 
 def as_they_are(outputs: Tensor) -> Answers:

@@ -59,7 +59,7 @@ class Oracle:
         self.reads_classes = reads_classes
         self._top = max(classes_needed, classes_shown(access) or 0) | 1 if classes_needed else 0
         self._session, self.access, self._max_queries = session, access, max_queries
-        self._may_leave_device = engine.device is None
+        self._may_leave_device, self._as_given = engine.device is None, False
         self.device, self.shape = session.device, shape
         self._fewest, self._resending = session.model.batch_limits[0], Lock()
         self._recorder, earlier = recorder or Recorder(), earlier or QueryStats()
@@ -195,15 +195,18 @@ class Oracle:
         return granted
 
     def ask(
-        self,
-        images: Tensor,
-        rows: Tensor | None = None,
-        *,
-        focus: Tensor | None = None,
-        alone: bool = False,
+        self, images: Tensor, rows: Tensor | None = None, *, focus: Tensor | None = None
     ) -> Answers:
         """What the searches of `rows` may see of the model's answers to these images."""
-        return self.read(self.outputs(images, rows, focus=focus, alone=alone))
+        return self.read(self.outputs(images, rows, focus=focus))
+
+    def ask_again(self, images: Tensor, rows: Tensor | None, focus: Tensor | None) -> Tensor:
+        """The outputs as a user would get them: uncompiled, and one at a time if they vary."""
+        self._as_given = True
+        try:
+            return self.outputs(images, rows, focus=focus, alone=self._varies)
+        finally:
+            self._as_given = False
 
     def read(self, outputs: Tensor) -> Answers:
         return self.read_whole(outputs).limited(self.access)
@@ -297,9 +300,9 @@ class Oracle:
         count = len(batch)
         if padding := self._padding(count):
             batch = torch.cat([batch, batch[-1:].expand(padding, -1, -1, -1)])
-        return self._session.scores(batch, self.batch_size, self._resend, self.reads_classes)[
-            :count
-        ]
+        session = self._session
+        score = session.uncompiled_scores if self._as_given and session.compiles else session.scores
+        return score(batch, self.batch_size, self._resend, self.reads_classes)[:count]
 
     def _padding(self, count: int) -> int:
         return max(0, self._fewest - 1 - (count - 1) % self.batch_size)

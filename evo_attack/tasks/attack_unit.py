@@ -35,6 +35,15 @@ from evo_attack.tasks.starts import StartFinder, UnitStarts
 from evo_attack.threats import l2_distance
 
 
+def _on_host(columns: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With one wait for each type."""
+    fetched: dict[str, Tensor] = {}
+    for dtype in {column.dtype for column in columns.values()}:
+        alike = {name: column for name, column in columns.items() if column.dtype == dtype}
+        fetched |= zip(alike, torch.stack(list(alike.values())).cpu(), strict=True)
+    return fetched
+
+
 @dataclass(frozen=True, repr=False)
 class Unit:
     """All that goes to where the unit runs.
@@ -282,10 +291,8 @@ class _Searches:
 
         def report() -> None:
             if self.context.report:
-                waiting = evaluator.set_aside & (not evaluator.labels_only)
-                waiting = waiting.index_fill_(0, evaluator.active, True)
-                ahead = ((self.oracle.budget - self.oracle.spent) * waiting).sum()
-                done = sum(map(len, self.parts)) + len(waiting) - int(ahead) / self.oracle.budget
+                ahead = evaluator.queries_ahead / self.oracle.budget
+                done = sum(map(len, self.parts)) + len(evaluator.images) - ahead
                 self.context.report(done / self.searches, history[-1]["fooled"])
 
         evolve(search, search.make_toolbox(customise), report, history)
@@ -320,7 +327,7 @@ class _Searches:
             adversarial = decoded(files).to(sent.device).where(fooled[:, None, None, None], sent)
         self._name_unlisted(sent, final.predicted.where(fooled, NONE))
         columns = {
-            "index": self.unit.places[images.cpu()],
+            "index": self.unit.places.to(images.device)[images],
             "labels": labels,
             "targets": targets,
             "correct": self.right & ~evaluator.unsteady,
@@ -335,14 +342,8 @@ class _Searches:
                 l2_distance(originals, adversarial) / originals[0].numel() ** 0.5
             ).float(),
         }
-        self.parts.append(
-            Rows(
-                status=status,
-                detail=detail,
-                trail=evaluator.shrinking.trail(),
-                **{n: c.cpu() for n, c in columns.items()},
-            )
-        )
+        trail = evaluator.shrinking.trail()
+        self.parts.append(Rows(status=status, detail=detail, trail=trail, **_on_host(columns)))
         self.adversarial.append(adversarial.cpu())
         if nearest := evaluator.evidence.nearest():
             self.probes[NEAREST] = Probes.of(*nearest)

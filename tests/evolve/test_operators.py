@@ -56,7 +56,8 @@ def test_weighted_draws_follow_each_rows_odds():
 def test_every_place_is_chosen_independently_at_the_rate(rate):
     generator, hits = seeded(), torch.zeros(4000, 10)
     for row in hits:
-        row[operators.chosen_places(generator, 10, rate)] = 1
+        places = operators.chosen_places(generator, 10, rate)
+        row[places[places < 10]] = 1
     assert torch.allclose(hits.mean(0), torch.tensor(float(rate)), atol=0.03)
     assert hits.sum(1).var() == pytest.approx(10 * rate * (1 - rate), rel=0.15)
 

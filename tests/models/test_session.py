@@ -86,6 +86,19 @@ def test_compile_is_an_option(monkeypatch):
     assert compiled == [model]
 
 
+def test_a_success_of_the_compiled_model_alone_does_not_count(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda network, **_: lambda x: network(x).roll(1, 1))
+    result = ea.attack(Linear(), IMAGES[:1], None, ea.Linf(1 / 255), 60, compile=True)
+    assert not result.success.any() and "budget spent" not in result.status
+
+
+def test_cudnn_is_steady_during_a_run_and_as_it_was_afterwards(monkeypatch):
+    cudnn, seen, network = torch.backends.cudnn, set(), Linear()
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    attack(lambda x: seen.add((cudnn.benchmark, cudnn.deterministic)) or network(x))
+    assert seen == {(False, True)} and (cudnn.benchmark, cudnn.deterministic) == (True, False)
+
+
 @pytest.mark.parametrize("device", ["cuda:99", "gpu"])
 def test_an_unusable_device(device):
     with pytest.raises(ea.InputError, match="cannot be used"):
