@@ -10,7 +10,7 @@ from torch import Tensor
 from evo_attack.blackbox.guided_steps import GuidedSteps
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.evolve.operators import offspring_count, pick
+from evo_attack.evolve.operators import offspring_count, pick_or_keep
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.condensing import FEW_CLASSES
 from evo_attack.proposals.choices import Choices
@@ -136,7 +136,8 @@ class GuidedNoise(AttackSearch):
         offspring, known = fitness.shape[1], fitness.isfinite()
         changes = (fitness - self.fitness[:, None]).nan_to_num_(0, 0, 0)
         steps = self.children.flatten(2).float().sub_(self.parent.flatten(1)[:, None].float())
-        fade = (1 - FADE * FADE_HALF_LIFE / (self.age + FADE_HALF_LIFE)).pow_(offspring)
+        fade = 1 - FADE * FADE_HALF_LIFE / (self.age + FADE_HALF_LIFE)
+        fade = fade.pow_(offspring) if offspring > 1 else fade
         self.slopes.mean.mul_(fade.view(-1, 1, 1, 1))
         # Steps along a surrogate's gradients would mislead the estimate about frequencies.
         blind = known if self.steps is None else known & ~self.steps.guided
@@ -152,7 +153,7 @@ class GuidedNoise(AttackSearch):
         # Ties are kept, to drift across scores that are flat or rounded.
         wins = best_fitness >= self.to_beat.clamp(min=-1e38)
         before = self.parent
-        self.parent = pick(self.children, best).where(wins.view(-1, 1, 1, 1), before)
+        self.parent = pick_or_keep(self.children, best, wins, before)
         if self.steps:
             self.steps.learn(changes, comparable, self.fitness - self.clean)
             self.steps.select(best, wins, self.direction_after(self.steps.direction, before))

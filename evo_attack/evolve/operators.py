@@ -59,8 +59,16 @@ def gaussian_kernel(side: int, reach: float, device: torch.device) -> Tensor:
 
 def pick(offspring: Tensor, chosen: Tensor) -> Tensor:
     """For each search, its offspring at `chosen`: (searches,) or (searches, count)."""
-    searches = torch.arange(len(offspring), device=offspring.device)
-    return offspring[searches.view(-1, *[1] * (chosen.ndim - 1)), chosen]
+    searches, count = offspring.shape[:2]
+    firsts = torch.arange(0, searches * count, count, device=offspring.device)
+    places = firsts.view(-1, *[1] * (chosen.ndim - 1)) + chosen
+    return offspring.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, chosen.shape)
+
+
+def pick_or_keep(offspring: Tensor, chosen: Tensor, wins: Tensor, parents: Tensor) -> Tensor:
+    """For uint8 images, on which arithmetic is many times quicker than `where`."""
+    change = pick(offspring, chosen).sub_(parents)
+    return parents.addcmul(change, wins.view(torch.uint8).view(-1, 1, 1, 1))
 
 
 def offspring_count(queries: int, most: int = 128) -> int:

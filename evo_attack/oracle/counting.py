@@ -221,7 +221,6 @@ class Oracle:
         first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
         return (first - second).abs().amax(1) / (unit + first.abs().amax(1))
 
-    @torch.no_grad()
     def outputs(
         self,
         images: Tensor,
@@ -239,10 +238,12 @@ class Oracle:
         """
         before = self.answered
         try:
-            if known := self._recorder.replay(images, focus):
-                outputs = self._completed(known, images, focus, alone)
-            else:
-                outputs = self._fresh(images, through, focus, alone)
+            # What a model caches in inference mode could never take part in a gradient again.
+            with torch.inference_mode(False), torch.no_grad():
+                if known := self._recorder.replay(images, focus):
+                    outputs = self._completed(known, images, focus, alone)
+                else:
+                    outputs = self._fresh(images, through, focus, alone)
         except (QueriesExhausted, ModelError) as error:
             cause = "a failed call" if isinstance(error, ModelError) else "cut off by max_queries"
             self._overhead += Counter({cause: self.answered - before})

@@ -40,9 +40,10 @@ class Slopes(PerSearch):
             fftfreq(height, device="cpu").to(device),
             rfftfreq(width, device="cpu").to(device),
         )
-        frequency = torch.hypot(down[:, None], across)
+        across = across.repeat_interleave(2).repeat(height)  # a real and an imaginary part each
+        frequency = torch.hypot(down.repeat_interleave(len(across) // height), across)
         edges = band_edges(max(height, width))
-        bands = (frequency[..., None] > torch.tensor(edges[1:-1], device=device)).sum(2)
+        bands = (frequency[..., None] > torch.tensor(edges[1:-1], device=device)).sum(1)
         # The first of each pair is for the channels' mean, and the second for what they differ by.
         self._bands = torch.stack([bands, bands + len(edges)])
         self._shape_of_bands = 1 / (frequency + KNEE)
@@ -74,13 +75,15 @@ class Slopes(PerSearch):
 
     def _filtered(self, correction: Tensor, explained: Tensor) -> Tensor:
         """Weighted by the prior's spectrum, which it first teaches."""
-        colour = rfft2(correction)
+        # As rows of real numbers, since complex arithmetic is several times slower.
+        spectrum = rfft2(correction).contiguous()
+        colour = torch.view_as_real(spectrum).flatten(2)
         grey = colour.mean(1, keepdim=True)
-        parts = (grey, colour.sub_(grey))
-        power = torch.stack([(p.real.square() + p.imag.square()).sum(1) for p in parts], 1)
+        power = torch.cat([grey.square(), colour.sub_(grey).square().sum(1, keepdim=True)], 1)
         self._learn_spectrum((power.flatten(1) @ self._into_bands).mul_(self._powers), explained)
         for_grey, for_colour = self._powers[self._bands].mul_(self._shape_of_bands)
-        return irfft2(colour.mul_(for_colour).add_(grey.mul_(for_grey)), correction.shape[2:])
+        colour.mul_(for_colour).addcmul_(grey, for_grey)
+        return irfft2(spectrum, correction.shape[2:])
 
     def _learn_spectrum(self, by_band: Tensor, explained: Tensor) -> None:
         """A band gains power if the errors were large where it had a large share of the steps."""

@@ -148,7 +148,9 @@ class Strokes(PerSearch):
     def likely_slopes(self) -> Tensor:
         """(searches, 1, H, W) sizes of about 1, from what the strokes have found at each place."""
         sizes = self.places.odds().sqrt_()[:, None]
-        sizes = F.interpolate(sizes.div_(sizes.mean((2, 3), True)), (self.height, self.width))
+        sizes = sizes.div_(sizes.mean((2, 3), True))
+        if sizes.shape[2:] != (self.height, self.width):
+            sizes = F.interpolate(sizes, (self.height, self.width))
         return sizes if self.mask is None else sizes.mul_(self.mask)
 
     def _rows_and_columns(self, lines: Tensor) -> tuple[Tensor, Tensor]:

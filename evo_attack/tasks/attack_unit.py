@@ -261,7 +261,7 @@ class _Searches:
         """The kind of the first search. Labels may then serve where its scores said nothing."""
         kind: type[Search] = Search  # type: ignore[type-abstract]
         try:
-            with suppress(QueriesExhausted):
+            with suppress(QueriesExhausted), torch.inference_mode(self._needs_no_autograd):
                 kind = type(search := self._made_search(evaluator))
                 self._run(search, self.unit.customise, history)
                 if not evaluator.stale and evaluator.take_up_blind_searches():
@@ -273,6 +273,13 @@ class _Searches:
         except ModelError as error:
             self.failure = error
         return kind
+
+    @property
+    def _needs_no_autograd(self) -> bool:
+        """Then small operations are a fifth quicker. Other people's code might need it."""
+        unit = self.unit
+        ours = unit.method.built_in and unit.criterion.built_in and not unit.customise
+        return ours and not (unit.method.needs_gradients or self.surrogates)
 
     def _made_search(self, evaluator: AttackEvaluator) -> Search:
         search = self.unit.make_search(evaluator)
@@ -293,7 +300,8 @@ class _Searches:
             if self.context.report:
                 ahead = evaluator.queries_ahead / self.oracle.budget
                 done = sum(map(len, self.parts)) + len(evaluator.images) - ahead
-                self.context.report(done / self.searches, history[-1]["fooled"])
+                with torch.inference_mode(False):
+                    self.context.report(done / self.searches, history[-1]["fooled"])
 
         evolve(search, search.make_toolbox(customise), report, history)
 
