@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 import evo_attack as ea
 from evo_attack.data.image_format import Shape
+from evo_attack.models.devices import choose_device, default_batch_size
 from evo_attack.models.layouts import arranged
-from evo_attack.models.session import choose_device, default_batch_size
 
 
 class Plain(nn.Module):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import evo_attack as ea
 from evo_attack.methods.base import Method
-from evo_attack.models.session import default_batch_size
+from evo_attack.models.devices import default_batch_size
 
 
 class _Finished(Exception):

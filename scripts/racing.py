@@ -13,7 +13,7 @@ from peers import PEERS, Outcome, run_batched_square, run_peer
 from torch import Tensor
 
 import evo_attack as ea
-from evo_attack.models.session import default_batch_size
+from evo_attack.models.devices import default_batch_size
 
 
 class Race(NamedTuple):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evo_attack as ea
-from evo_attack.models.session import default_batch_size
+from evo_attack.models.devices import default_batch_size
 from evo_attack.testing.toys import Linear, random_images, same_results
 
 

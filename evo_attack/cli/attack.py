@@ -151,11 +151,10 @@ def print_result(title: str, result: Result) -> None:
         rows.append(("Errors", f"{summary['errors']:,}"))
     print_table(title, rows + query_rows(summary))
     if result.settings["target"] == "all" and summary["attacked"]:
-        table = result.table()
-        lines = (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))
-        headings, *matrix = target_matrix(
-            compress(lines, result.attacked.tolist()), MOST_IN_A_MATRIX
-        )
+        from evo_attack.results.base import rows_of
+
+        lines = compress(rows_of(result.table()), result.attacked.tolist())
+        headings, *matrix = target_matrix(lines, MOST_IN_A_MATRIX)
         # A terminal has room for the targets' numbers alone.
         numbers = {name: str(at) for at, name in enumerate(result.classes.names)}
         matrix = [[" ".join(dict.fromkeys([numbers[own], own])), *rates] for own, *rates in matrix]

@@ -104,6 +104,7 @@ def _cost(
             "Give --max-queries for a limit that is known beforehand."
         )
     source = images_of(model, images, labels, Selection())
+    # The layers' work is known only after a query, so this assumes the least.
     most = Effort(None, max_queries).allowance(
         model, source.shape, source.total, engine.device, work=1
     )

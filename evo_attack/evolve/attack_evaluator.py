@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -21,6 +21,7 @@ from evo_attack.evolve.evaluator import (
 )
 from evo_attack.evolve.evidence import BestAnswers, Evidence
 from evo_attack.evolve.shrinking import Shrinking
+from evo_attack.evolve.standing import Spending, Standing
 from evo_attack.oracle.answers import Answers, unit_of
 from evo_attack.oracle.counting import Oracle
 from evo_attack.oracle.surrogates import Surrogates
@@ -37,28 +38,9 @@ FindStarts = Callable[[Tensor, Goal, bool], Tensor]
 FIRST_BLINDNESS_CHECK = 8
 
 
-class _Standing(NamedTuple):
-    """All that the host must know at the end of a generation, fetched in one wait."""
-
-    due: int
-    unconfirmed: int
-    staying: int
-    opening: int
-    most_spent: int
-    queries: int
-    fooled: int
-    ahead: int
-
-
 def _those(rows: Tensor, chosen: Tensor, count: int) -> Tensor:
     """`rows[chosen]`, with no wait for the device to say how many they are."""
     return rows[chosen.byte().argsort(descending=True, stable=True)[:count]]
-
-
-@lru_cache(4)
-def _every_child(searches: int, offspring: int, device: torch.device) -> Tensor:
-    places = torch.arange(searches * offspring, device=device)
-    return torch.stack([places // offspring, places % offspring], 1)
 
 
 class AttackEvaluator(Evaluator):
@@ -143,10 +125,9 @@ class AttackEvaluator(Evaluator):
         self.labels_only, self._find_starts = not oracle.graded, find_starts
         self._blind_below, self._next_blindness_check = 0.0, FIRST_BLINDNESS_CHECK
         self.set_aside = torch.zeros_like(self.fooled)
-        # The most that any active search had spent, when so many had been answered in all.
-        self._most_spent = oracle.budget, oracle.answered
+        self._spending = Spending(oracle, self.reserve)
         # The latest standing with the answers by then, or None once a search may have ended.
-        self._known: tuple[_Standing, int] | None = None
+        self._known: tuple[Standing, int] | None = None
         self.queries_ahead = 0
         self._opening = torch.zeros_like(self.fooled)
         self.some_opening = True
@@ -232,8 +213,8 @@ class AttackEvaluator(Evaluator):
         self.set_aside &= self._can_go_on()
         self.active = self.set_aside.nonzero()[:, 0]
         self.labels_only, self._blind_below, self.measure = True, 0, Goal.fitness
-        self._most_spent, self.some_opening = (self.oracle.budget, self.oracle.answered), True
-        self._known = None
+        self._spending.reset(self.oracle.budget)
+        self._known, self.some_opening = None, True
         return self.running
 
     def clean_fitness(self) -> Tensor:
@@ -285,23 +266,8 @@ class AttackEvaluator(Evaluator):
         return candidates, self.consider(candidates, rows, answers, goal)
 
     def granted(self, offspring: int, wanted: Tensor | None = None) -> Tensor:
-        """(children, 2) the search and the place of each wanted child that fits the limits.
-
-        Far from the limits that is known without waiting for the device.
-        """
-        oracle, searches = self.oracle, len(self.active)
-        if wanted is None:
-            most, needed = self._spent_at_most, offspring + self.reserve
-            if most + needed <= oracle.budget and needed * searches <= oracle.left_in_run:
-                self._most_spent = most + offspring, oracle.answered + searches * offspring
-                return _every_child(searches, offspring, oracle.device)
-            wanted = torch.ones(searches, offspring, dtype=torch.bool, device=oracle.device)
-        return oracle.grant(self.active, wanted, self.reserve).nonzero()
-
-    @property
-    def _spent_at_most(self) -> int:
-        most, answered = self._most_spent
-        return most + max(self.oracle.answered - answered, 0)
+        """(children, 2) the search and the place of each wanted child that fits the limits."""
+        return self._spending.grant(self.active, offspring, wanted)
 
     def candidates(self, rows: Tensor, genes: Tensor, render: Render) -> Tensor:
         """One for each row, within its mask, and within any bound that has been tightened."""
@@ -395,7 +361,8 @@ class AttackEvaluator(Evaluator):
         midway = max(self._offspring, self.evidence.generation) >= max(16, oracle.budget // 4)
         repeating = midway and not self._repeated
         checking = self._blind_below and self._offspring >= self._next_blindness_check
-        if self._known and not (self._unconfirmed or repeating or checking) and self._all_go_on():
+        quiet = not (self._unconfirmed or repeating or checking) and self._stops is None
+        if quiet and self._known and self._spending.fits(searches=1, queries=1):
             return self._line(*self._known)
         if self._unconfirmed:
             self.note_first_successes()
@@ -412,10 +379,8 @@ class AttackEvaluator(Evaluator):
             self.set_aside[rows] = (self._blind() & undecided)[rows]
         if now.due or checking or oracle.answered > answered:
             goes_on, now = self._standing()
-        self._unconfirmed, self._most_spent = (
-            bool(now.unconfirmed),
-            (now.most_spent, oracle.answered),
-        )
+        self._unconfirmed = bool(now.unconfirmed)
+        self._spending.reset(now.most_spent)
         self.some_opening &= bool(now.opening)
         if now.staying < len(rows):
             staying = _those(torch.arange(len(rows), device=rows.device), goes_on, now.staying)
@@ -424,13 +389,7 @@ class AttackEvaluator(Evaluator):
         self._known = now, oracle.answered
         return self._line(*self._known)
 
-    def _all_go_on(self) -> bool:
-        """True only if no limit can have been reached, which takes no wait for the device."""
-        oracle, reserve = self.oracle, self.reserve
-        within_budget = self._spent_at_most < oracle.budget - reserve
-        return within_budget and oracle.left_in_run > reserve and self._stops is None
-
-    def _line(self, standing: _Standing, answered: int) -> dict[str, float]:
+    def _line(self, standing: Standing, answered: int) -> dict[str, float]:
         since = self.oracle.answered - answered
         self.queries_ahead, queries = standing.ahead - since, standing.queries + since
         return {"queries": queries, "searching": standing.staying, "fooled": standing.fooled}
@@ -439,7 +398,7 @@ class AttackEvaluator(Evaluator):
         won = self.shrinking.bounds <= 0 if self.shrink else self.fooled
         return won | self.exhausted | self.set_aside if self._blind_below else won | self.exhausted
 
-    def _standing(self) -> tuple[Tensor, _Standing]:
+    def _standing(self) -> tuple[Tensor, Standing]:
         """With whether each active search goes on."""
         rows, spent = self.active, self.oracle.spent
         goes_on, own = (self._can_go_on() & ~self._ended())[rows], spent[rows]
@@ -453,8 +412,7 @@ class AttackEvaluator(Evaluator):
             counts["unconfirmed"] = (self._strength > -torch.inf).sum()
         if self.some_opening:
             counts["opening"] = self._opening[rows].sum()
-        fetched = dict(zip(counts, torch.stack(list(counts.values())).tolist(), strict=True))
-        return goes_on, _Standing(**dict.fromkeys(_Standing._fields, 0) | fetched)
+        return goes_on, Standing.fetched(counts)
 
     def _blind(self) -> Tensor:
         """Per row. Exact scores that stand still mean a flat model, where labels do no better."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from evo_attack.data.classes import Classes
-from evo_attack.data.image_format import Shape, shape_text
+from evo_attack.data.image_format import shape_text
 from evo_attack.errors import (
     EvoAttackError,
     InputError,
@@ -23,10 +23,10 @@ from evo_attack.errors import (
 from evo_attack.models.backend import Backend, Resend
 from evo_attack.models.borrowing import ModuleGuard
 from evo_attack.models.description import Description
+from evo_attack.models.devices import choose_device
 from evo_attack.models.layouts import arranged
 from evo_attack.models.outputs import OutputReader
 from evo_attack.models.torch_calls import CallWatcher, DifferentiableRecurrence
-from evo_attack.settings import EngineSettings
 
 GPU_REFUSED = "GPU refused"
 TENSOR_REFUSED = "tensor refused"
@@ -242,18 +242,6 @@ def open_session(
         guard.give_back()
 
 
-def choose_device(name: str | None, network: object) -> torch.device:
-    if name is None:
-        weights = network.parameters() if isinstance(network, nn.Module) else ()
-        on_gpu = next((weight.device for weight in weights if weight.is_cuda), None)
-        return on_gpu or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0][:200]
-        raise InputError(f"The device {name!r} cannot be used here: {reason}") from error
-
-
 def _keep_freed_memory() -> None:
     """Spare each batch the page faults of fresh memory, which can cost a third of the time.
 
@@ -275,24 +263,3 @@ def _is_quantised(network: nn.Module) -> bool:
 def _input_dtype(network: nn.Module) -> torch.dtype:
     floating = (weight.dtype for weight in network.parameters() if weight.is_floating_point())
     return next(floating, torch.float32)
-
-
-def default_batch_size(shape: Shape, device: torch.device) -> int:
-    """A power of two whose activations fit a CPU's cache, or fill a GPU."""
-    pixels, fewest, most = (2**16, 4, 1024) if device.type == "cpu" else (2**24, 8, 16384)
-    fitting = max(1, pixels // (shape[1] * shape[2]))
-    return min(max(1 << (fitting.bit_length() - 1), fewest), most)
-
-
-def batch_size_for(
-    model: Description, shape: Shape, device: torch.device, engine: EngineSettings
-) -> int:
-    fewest, most = model.batch_limits
-    if model.remote:  # about a megabyte as binary
-        usual = min(max(2**16 // (shape[1] * shape[2]), 1), 32)
-    else:
-        usual = default_batch_size(shape, device if model.differentiable else torch.device("cpu"))
-    batch_size = engine.batch_size or max(usual, fewest)
-    if batch_size < fewest:
-        raise InputError(f"batch_size is {batch_size}; the model needs {fewest} a call.")
-    return min(batch_size, most or batch_size)

@@ -16,7 +16,8 @@ from evo_attack.errors import (
     UnlistedClasses,
     is_out_of_memory,
 )
-from evo_attack.models.session import Session, batch_size_for, default_batch_size
+from evo_attack.models.devices import batch_size_for, default_batch_size
+from evo_attack.models.session import Session
 from evo_attack.oracle.answers import Answers, OutputKind, as_they_are, discrepancy
 from evo_attack.oracle.condensing import FEW_CLASSES, TOP, condensed, expanded
 from evo_attack.oracle.statistics import LOST, QueryStats, Recorder

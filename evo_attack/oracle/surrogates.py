@@ -11,8 +11,9 @@ from torch import Tensor
 from evo_attack.data.classes import Classes
 from evo_attack.data.image_format import Shape
 from evo_attack.errors import InputError, ModelError, NoGradients
+from evo_attack.models.devices import default_batch_size
 from evo_attack.models.model import Model
-from evo_attack.models.session import Session, default_batch_size, open_session
+from evo_attack.models.session import Session, open_session
 from evo_attack.oracle.answers import OutputKind
 from evo_attack.oracle.counting import UNLIMITED, Oracle
 from evo_attack.oracle.gradients import differentiate

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from evo_attack.results.attack import Result, Status, surrogate_figures
-from evo_attack.results.audit_wording import headline
+from evo_attack.results.audit_wording import KINDS, headline
 from evo_attack.results.base import BaseResult, Note, Table, summarised
 from evo_attack.results.comparison import Trial
 from evo_attack.results.fooling import Fooled
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CHECKING = "checking the set-up"
-FAMILIES = ("linf", "l2", "pixel", "patch")
 _ABOUT_IMAGES = ("images", "correct", "classes", "classes_covered", "labelled")
 
 
@@ -64,7 +63,7 @@ class Audit(BaseResult):
     def least(self) -> dict[str, Tensor]:
         """By kind of threat, the (N,) least distances that fooled; infinite where none did."""
         searched = self.changes.ceilings
-        return {name: self.changes.distance[name] for name in FAMILIES if name in searched}
+        return {name: self.changes.distance[name] for name in KINDS if name in searched}
 
     @property
     def verdict(self) -> Note:

@@ -42,6 +42,10 @@ def as_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
+def rows_of(table: Table) -> list[dict[str, Any]]:
+    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+
+
 def known(values: Tensor) -> list[Any]:
     """A column with None for NaN, or for the -1 that stands for no class or count."""
     missing = values.isnan() if values.is_floating_point() else values == NONE

@@ -11,6 +11,7 @@ import shutil
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -209,14 +210,19 @@ class RunFolder:
         self._write_record({k: v for k, v in self.record().items() if k != "identity"})
         self.begun = False
 
-    def read_back_notes(self) -> list[Note]:
-        if not self.finished:
-            return []
+    def read_back(self, result: Any) -> Any:
+        """A finished run's result, with the time that it first took and a note that says so."""
+        seconds, notes = self.record()["summary"]["seconds"], [*result.notes, self.read_back_note()]
+        result = replace(result, seconds=seconds, notes=notes)
+        self.update(summary=result.summary())
+        return result
+
+    def read_back_note(self) -> Note:
         text = (
             f"Nothing was run again: this result was read back from {self.path.name}, begun on "
             f"{self.record()['started'][:10]} with the same model, images and settings."
         )
-        return [Note(text, "read_back")]
+        return Note(text, "read_back")
 
     def update(self, **changes: Any) -> None:
         self._write_record(self.record() | changes)

@@ -13,7 +13,7 @@ from evo_attack.data.pictures import save_pictures
 from evo_attack.data.source import ImageSource
 from evo_attack.results.attack import Rows, Status
 from evo_attack.results.audit import Audit
-from evo_attack.results.base import Table
+from evo_attack.results.base import Table, rows_of
 from evo_attack.results.fooling import Fooled
 from evo_attack.storage.checkpoints import Checkpoint, prefixed
 from evo_attack.storage.folder import RunFolder, file_stem, replace_file
@@ -104,6 +104,4 @@ def _cells(table: Table, digits: int) -> list[dict[str, Any]]:
             return f"{value:.{digits}g}"
         return "" if value is None else int(value) if isinstance(value, bool) else value
 
-    return [
-        dict(zip(table, map(cell, row), strict=True)) for row in zip(*table.values(), strict=True)
-    ]
+    return rows_of({name: list(map(cell, column)) for name, column in table.items()})

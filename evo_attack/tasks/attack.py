@@ -1,19 +1,18 @@
 """A whole attack: its images cut into work units, and their results gathered."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import batched
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from evo_attack.criteria import Criterion, TargetClass, TopClass, WrongClass
 from evo_attack.data.classes import Classes, require_known
-from evo_attack.data.image_format import Shape, check_size
+from evo_attack.data.image_format import check_size
 from evo_attack.data.masks import Mask
 from evo_attack.data.pictures import save_png
 from evo_attack.data.source import ImageSource
@@ -25,17 +24,17 @@ from evo_attack.executors import open_executor
 from evo_attack.executors.jobs import Executor
 from evo_attack.executors.progress import OnProgress, Progress, announce
 from evo_attack.methods.base import Method
+from evo_attack.models.devices import batch_size_for
 from evo_attack.models.model import Model
-from evo_attack.models.session import batch_size_for
 from evo_attack.oracle.counting import UNLIMITED
-from evo_attack.oracle.statistics import LEARNING, QueryStats, Recorder
+from evo_attack.oracle.statistics import LEARNING, QueryStats
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results import notes, verdicts
 from evo_attack.results.attack import Detail, Result, Rows, TrainedPatch
 from evo_attack.results.base import Note
 from evo_attack.settings import AttackSettings, EngineSettings
 from evo_attack.storage import top_up
-from evo_attack.storage.attack_store import AttackStore, FinishedUnit
+from evo_attack.storage.attack_store import AttackStore
 from evo_attack.storage.folder import RunFolder
 from evo_attack.storage.identity import (
     checksum,
@@ -47,29 +46,16 @@ from evo_attack.storage.identity import (
     surrogate_identity,
     twins_among,
 )
-from evo_attack.storage.journal import recorder_for, sent_by_job, sent_by_unfinished_jobs
+from evo_attack.storage.journal import recorder_for, sent_by_unfinished_jobs
 from evo_attack.storage.probes import check_same_model
 from evo_attack.storage.top_up import Earlier, earlier_selection, sample_of
 from evo_attack.tasks.attack_unit import Unit
 from evo_attack.tasks.starts import NO_STARTS, Starts, UnitStarts
+from evo_attack.tasks.unit_queue import UnderWay, UnitQueue, unit_sizes
 from evo_attack.threats import PatchThreat, PixelThreat
 
 SURROGATE_PASSES = {False: 2, True: 8}
 """By whether the model is behind a URL, where a query is worth more local work."""
-
-
-def searches_that_fit(shape: Shape, device: torch.device) -> int:
-    """A search keeps some 200 bytes per pixel, so these take 0.2 GB on a CPU and 2 on a GPU."""
-    pixels, most = (2**20, 1024) if device.type == "cpu" else (2**23, 4096)
-    return min(max(pixels // (shape[1] * shape[2]), 1), most)
-
-
-class _UnderWay(NamedTuple):
-    images: Tensor
-    max_queries: int | None
-    wait: Callable[[], FinishedUnit]
-    recorder: Recorder
-    earlier: Earlier | None
 
 
 class AttackRun:
@@ -137,13 +123,11 @@ class AttackRun:
         if model.untrained:
             warn(next(notes.about_model(model, {})))
         self.store = AttackStore(source, model, None)
-        self._under_way: deque[_UnderWay] = deque()
-        self._paid_ahead: dict[int, int] = {}
+        self._queue: UnitQueue | None = None
 
     @property
     def sent(self) -> int:
-        under_way = sum(unit.recorder.sent for unit in self._under_way)
-        return self.store.stats.sent + under_way + sum(self._paid_ahead.values())
+        return self.store.stats.sent + (self._queue.sent if self._queue else 0)
 
     @property
     def needs_python(self) -> bool:
@@ -194,12 +178,12 @@ class AttackRun:
             except NoGradients as reason:
                 raise self.method.lacks_gradients(reason) from reason
         result = self._result(folder, used, time.perf_counter() - began)
-        if folder and not folder.finished:
+        if folder and folder.finished:
+            return folder.read_back(result)
+        if folder:
             if result.patch:
                 save_png(result.patch.image, folder.file("patch.png"))
-            folder.update(**self._description())
-        if folder:
-            folder.update(summary=result.summary())
+            folder.update(**self._description(), summary=result.summary())
         return result
 
     def require_same_model(self, folder: RunFolder, room: int | None) -> None:
@@ -272,9 +256,7 @@ class AttackRun:
         if fault := notes.one_class(rows.clean_predicted[each_image], labels, classes):
             rows = verdicts.distrusting(rows, [(rows.correct, Detail.ONE_CLASS)])
             warn(fault)
-        if folder and folder.finished:
-            seconds = folder.record()["summary"]["seconds"]
-        else:
+        if not (folder and folder.finished):
             store.close_table(rows)
         return Result.joined(
             [replace(rows, index=self.source.place_among_given(rows.index))],
@@ -302,7 +284,6 @@ class AttackRun:
                 *notes.classes_left_out(
                     rows, self.source.classes_given if criterion.reads_classes else None
                 ),
-                *(folder.read_back_notes() if folder else []),
             ],
             history=store.history,
             seconds=seconds,
@@ -364,12 +345,10 @@ class AttackRun:
 
     def _sizes(self, device: torch.device) -> tuple[int, int]:
         """The images in a unit, and the searches that run together."""
-        fitting = searches_that_fit(self.source.shape, device)
-        if self.method.needs_gradients and device.type == "cpu":
-            fitting = min(fitting, 256)  # their units cannot be resumed part of the way
         per_image = self.targets.per_image_searches(len(self.model.class_names) or 10)
-        unit_size = self.settings.unit_size or max(1, fitting // per_image)
-        return unit_size, max(unit_size, fitting)
+        return unit_sizes(
+            self.method, self.source.shape, device, per_image, self.settings.unit_size
+        )
 
     def _run_units(
         self,
@@ -379,24 +358,20 @@ class AttackRun:
         executor: Executor,
         folder: RunFolder | None,
     ) -> None:
-        store, under_way = self.store, self._under_way
+        store = self.store
+        queue = self._queue = UnitQueue(store, folder, self.method, self.settings)
         if len(units) < executor.slots:
             warn(
                 f"{len(units)} work unit(s) cannot keep {executor.slots} workers busy. "
                 "Lower unit_size."
             )
         numbers, self._unit_sizes = range(store.units, len(units)), list(map(len, units))
-        self._paid_ahead = {n: sent_by_job(folder, f"unit-{n}") for n in numbers if folder}
+        queue.expect(numbers)
         for number in numbers:
-            while len(under_way) >= executor.slots or (under_way and self._must_run_alone()):
-                self._collect(folder)
-            self._paid_ahead.pop(number, None)
-            members = units[number]
+            allowance = queue.make_room(number, executor.slots, self._ample)
+            members, known = units[number], self.source.labels
             with private_global_generators(derived_seed(self.settings.seed, number, 2)):
                 images, labels = self.source.take(members)
-            allowance, known = self._unpromised(), self.source.labels
-            if allowance is not None and executor.slots > 1:
-                allowance = min(allowance, self._ample())
             highest = None if known is None else known.amax(0, keepdim=True)
             places = torch.tensor(members, device="cpu")
             recorder = recorder_for(folder, f"unit-{number}", not self.method.needs_gradients)
@@ -405,7 +380,7 @@ class AttackRun:
             )
             if earlier and not earlier.open.any():
                 finished = partial(replace, earlier.unit)
-                under_way.append(_UnderWay(images, recorder.sent, finished, recorder, None))
+                queue.add(UnderWay(images, recorder.sent, finished, recorder, None))
                 continue
             unit = Unit(
                 self.method, make_search, self.criterion, customise, self.settings, allowance,
@@ -416,9 +391,8 @@ class AttackRun:
                 earlier.stops(recorder.pending > 0) if earlier else None,
             )  # fmt: skip
             wait = executor.start(unit, recorder, self._report if self.progress else None)
-            under_way.append(_UnderWay(images, allowance, wait, recorder, earlier))
-        while under_way:
-            self._collect(folder)
+            queue.add(UnderWay(images, allowance, wait, recorder, earlier))
+        queue.finish()
 
     def _starts_of(self, members: list[int]) -> UnitStarts:
         if self.method.needs_gradients or not (self.targets.targeted or self.starts.given):
@@ -426,37 +400,11 @@ class AttackRun:
         places = [self.source.places[at] for at in members]
         return self.starts.for_unit(members, places, self.targets.of(members).per_image)
 
-    def _unpromised(self) -> int | None:
-        """What `max_queries` has left beside the other units; None if there is no such cap."""
-        if self.settings.max_queries is None:
-            return None
-        promised = sum(own.max_queries or 0 for own in self._under_way)
-        promised += sum(self._paid_ahead.values())
-        return self.settings.max_queries - self.store.stats.sent - promised
-
     def _ample(self) -> int:
         """Twice a unit's worst case, retries being likely."""
         classes = self.store.stats.columns or len(self.model.class_names) or UNLIMITED
         searches = self.unit_size * self.targets.per_image_searches(max(classes, 2))
         return 2 * searches * self.settings.budget
-
-    def _must_run_alone(self) -> bool:
-        left = self._unpromised()
-        return left is not None and left < self._ample()
-
-    def _collect(self, folder: RunFolder | None) -> None:
-        images, _, wait, recorder, earlier = self._under_way[0]
-        finished, number = wait(), self.store.units
-        if earlier:
-            finished = earlier.merged(finished, self.method)
-        if folder and folder.top_ups:
-            finished = top_up.with_unused_named(finished)
-        self.store.add(finished, images)
-        if finished.failure:
-            raise finished.failure
-        self._under_way.popleft()
-        recorder.close(bool(top_up.can_gain(finished, self.method, self.settings).any()))
-        top_up.forget_earlier(folder, number)
 
     def _report(self, share: float, fooled: int) -> None:
         assert self.progress is not None

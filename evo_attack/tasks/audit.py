@@ -103,10 +103,8 @@ class AuditRun:
             self.effort.seconds, folder.path if folder else None, [],
         )  # fmt: skip
         if folder and folder.finished:
-            seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()
-            audit = replace(audit, seconds=seconds, notes=notes)
-            folder.update(summary=audit.summary())
-        elif folder:
+            return folder.read_back(audit)
+        if folder:
             self.budgets.save_plan()
             save_audit(audit, folder, **self._description())
         return audit

@@ -12,8 +12,8 @@ from torch import nn
 
 from evo_attack.data.image_format import Shape
 from evo_attack.errors import InputError, require_integer
+from evo_attack.models.devices import choose_device
 from evo_attack.models.model import Model
-from evo_attack.models.session import choose_device
 
 SERVED_QUERIES, FEWEST_QUERIES = 20_000, 500
 WORK, QUERIES = {"cpu": 9e12, "cuda": 8e14}, {"cpu": (6000, 400_000), "cuda": (50_000, 1_000_000)}

@@ -13,6 +13,7 @@ from evo_attack.executors.progress import OnProgress, announce
 from evo_attack.methods.suites import Suite
 from evo_attack.methods.with_gradients import UniversalPatch
 from evo_attack.models.surrogates import load_surrogates
+from evo_attack.results.base import rows_of
 from evo_attack.results.comparison import Comparison, worst_cases
 from evo_attack.results.findings import find_faults
 from evo_attack.settings import AttackSettings, EngineSettings
@@ -77,10 +78,8 @@ class CompareRun:
             time.perf_counter() - began, folder.path if folder else None,
         )  # fmt: skip
         if folder and folder.finished:
-            seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()
-            comparison = replace(comparison, seconds=seconds, notes=notes)
-            folder.update(summary=comparison.summary())
-        elif folder:
+            return folder.read_back(comparison)
+        if folder:
             self._save(comparison, folder, given)
         return comparison
 
@@ -142,10 +141,8 @@ class CompareRun:
                 yield turn._replace(settings=settings, make_run=make_run)
 
     def _save(self, comparison: Comparison, folder: RunFolder, given: dict[str, Any]) -> None:
-        table, trials, summary = comparison.table(), comparison.trials, comparison.summary()
-        folder.write_rows(
-            dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)
-        )
+        trials, summary = comparison.trials, comparison.summary()
+        folder.write_rows(rows_of(comparison.table()))
         used = next(trial.result.settings for trial in trials if trial.result)
         given = given | {key: used.get(key) for key in ("criterion", "mask", "starts")}
         given["surrogate"] = summary["surrogates"]

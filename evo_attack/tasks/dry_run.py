@@ -15,16 +15,16 @@ from evo_attack.errors import InputError, UnlistedClasses
 from evo_attack.fooling.encodings import Encoding
 from evo_attack.methods.base import Method
 from evo_attack.methods.with_gradients import UniversalPatch
+from evo_attack.models.devices import batch_size_for, choose_device
 from evo_attack.models.model import Model
-from evo_attack.models.session import batch_size_for, choose_device
 from evo_attack.settings import AttackSettings, EngineSettings, FoolingLimits
 from evo_attack.storage.attack_store import sent_so_far
 from evo_attack.storage.folder import RunFolder
-from evo_attack.tasks.attack import searches_that_fit
 from evo_attack.tasks.check import NOISE_IMAGES
 from evo_attack.tasks.fool import most_queries
 from evo_attack.tasks.patch import CURVE_AREAS
 from evo_attack.tasks.starts import MOST_IMAGES, open_starts
+from evo_attack.tasks.unit_queue import unit_sizes
 
 CALLS_PER_QUERY = 4
 """A generation may have one child, and a confirmation; a search by labels may follow another."""
@@ -55,11 +55,7 @@ def attacks_cost(
         )
     device = choose_device(engine.device, model.network)
     per_image = Targets("all" if target == "all" else None).per_image_searches(model.classes.count)
-    fitting, given = searches_that_fit(source.shape, device), open_starts(starts, model)
-    unit_size = settings.unit_size or max(1, fitting // per_image)
-    units = math.ceil(len(source) / unit_size)
-    groups = units * math.ceil(min(unit_size, len(source)) * per_image / max(unit_size, fitting))
-    candidates = len(given) if given else (len(source) - 1) * (target is not None and units > 1)
+    given = open_starts(starts, model)
     # Unlisted classes cost a query per image before any search, and one for each success.
     unlisted = len(source) * (model.remote and not model.class_names)
     queries = calls = 2 * unlisted
@@ -67,6 +63,12 @@ def attacks_cost(
         method.check(source.shape)
         if method.needs_gradients and not model.differentiable:
             continue
+        unit_size, together = unit_sizes(
+            method, source.shape, device, per_image, settings.unit_size
+        )
+        units = math.ceil(len(source) / unit_size)
+        groups = units * math.ceil(min(unit_size, len(source)) * per_image / together)
+        candidates = len(given) if given else (len(source) - 1) * (target is not None and units > 1)
         overhead = unlisted * per_image + units * min(candidates, MOST_IMAGES + unit_size)
         if isinstance(method, UniversalPatch):
             overhead += method.steps * method.images_per_step + len(source) * len(CURVE_AREAS)

@@ -20,8 +20,8 @@ from evo_attack.executors.jobs import Executor
 from evo_attack.executors.progress import OnProgress, Progress, announce
 from evo_attack.fooling.encodings import Direct, Encoding, Shapes
 from evo_attack.fooling.map_elites import MOST_CHILDREN
+from evo_attack.models.devices import batch_size_for
 from evo_attack.models.model import Model
-from evo_attack.models.session import batch_size_for
 from evo_attack.oracle.statistics import LEARNING, QueryStats, Recorder
 from evo_attack.results.fooling import Fooled
 from evo_attack.results.notes import about_model
@@ -183,11 +183,7 @@ def _start(
             notes=[*fooled.notes, *about_model(model, overhead)],
         )
         if folder and folder.finished:
-            seconds, notes = folder.record()["summary"]["seconds"], folder.read_back_notes()
-            fooled = replace(
-                fooled, folder=folder.path, seconds=seconds, notes=fooled.notes + notes
-            )
-            folder.update(summary=fooled.summary())
+            fooled = folder.read_back(replace(fooled, folder=folder.path))
         elif folder:
             Checkpoint(folder).save(*state)
             fooled = replace(fooled, folder=folder.path)

@@ -62,11 +62,12 @@ class PatchRun(AttackRun):
         if "curve" not in values:
             if folder and self.store.units:
                 raise folder.lost_checkpoint()
+            most = self.settings.max_queries
             oracle = Oracle(
                 executor.session,
                 self.source.shape,
                 self.engine,
-                max_queries=self._unpromised(),
+                max_queries=most and most - self.sent,
                 recorder=recorder_for(folder, "patch", answers=False),
                 earlier=QueryStats(**values["tally"]),
                 reads_classes=self.criterion.reads_classes,

@@ -18,9 +18,10 @@ from evo_attack.data.source import ImageSource
 from evo_attack.errors import InputError, ModelError, described
 from evo_attack.executors.progress import OnProgress, Progress
 from evo_attack.models.borrowing import ModuleGuard, set_mode
+from evo_attack.models.devices import choose_device
 from evo_attack.models.exporting import MODEL_FILE, export
 from evo_attack.models.model import Model
-from evo_attack.models.session import Session, choose_device
+from evo_attack.models.session import Session
 from evo_attack.oracle.answers import OutputKind
 from evo_attack.randomness import derived_seed, private_global_generators
 from evo_attack.results.base import Note, notes_of
@@ -270,7 +271,7 @@ class TrainingRun:
             saved = folder.record()
             folder.require_unchanged(saved.get("files", {}))
             seconds, before, final = (saved["summary"][k] for k in ("seconds", "before", "final"))
-            notes = notes_of(saved["summary"]) + folder.read_back_notes()
+            notes = [*notes_of(saved["summary"]), folder.read_back_note()]
         else:
             # Saved first: the attacks may take long, and the weights must not wait for them.
             notes = self._save_model(folder) if folder else []

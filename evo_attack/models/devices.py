@@ -1,0 +1,42 @@
+"""Where a model runs, and how much of a run fits there at once."""
+
+import torch
+from torch import nn
+
+from evo_attack.data.image_format import Shape
+from evo_attack.errors import InputError
+from evo_attack.models.description import Description
+from evo_attack.settings import EngineSettings
+
+
+def choose_device(name: str | None, network: object) -> torch.device:
+    if name is None:
+        weights = network.parameters() if isinstance(network, nn.Module) else ()
+        on_gpu = next((weight.device for weight in weights if weight.is_cuda), None)
+        return on_gpu or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:200]
+        raise InputError(f"The device {name!r} cannot be used here: {reason}") from error
+
+
+def default_batch_size(shape: Shape, device: torch.device) -> int:
+    """A power of two whose activations fit a CPU's cache, or fill a GPU."""
+    pixels, fewest, most = (2**16, 4, 1024) if device.type == "cpu" else (2**24, 8, 16384)
+    fitting = max(1, pixels // (shape[1] * shape[2]))
+    return min(max(1 << (fitting.bit_length() - 1), fewest), most)
+
+
+def batch_size_for(
+    model: Description, shape: Shape, device: torch.device, engine: EngineSettings
+) -> int:
+    fewest, most = model.batch_limits
+    if model.remote:  # about a megabyte as binary
+        usual = min(max(2**16 // (shape[1] * shape[2]), 1), 32)
+    else:
+        usual = default_batch_size(shape, device if model.differentiable else torch.device("cpu"))
+    batch_size = engine.batch_size or max(usual, fewest)
+    if batch_size < fewest:
+        raise InputError(f"batch_size is {batch_size}; the model needs {fewest} a call.")
+    return min(batch_size, most or batch_size)
