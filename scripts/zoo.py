@@ -134,10 +134,11 @@ class Subjects:
             yield name, model, *ea.load_images(source, model, first=self.first)
 
 
-def main(mnist: str, cifar10: str, /) -> None:
-    """Train those that are missing."""
+def main(mnist: str, cifar10: str, /, *, names: tuple[str, ...] = Subjects.names) -> None:
+    """Train those that are missing; by default, of those that are held back."""
     WEIGHTS.mkdir(parents=True, exist_ok=True)
-    for name, member in MEMBERS.items():
+    for name in names:
+        member = MEMBERS[name]
         if (path := WEIGHTS / f"{name}.safetensors").exists():
             continue
         torch.manual_seed(0)

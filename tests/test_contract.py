@@ -30,7 +30,12 @@ def contract(method, fits, **differences):
         return fits(changed.int() - originals.int())
 
     guided = getattr(method, "search", None) != "random"
-    known = {"method": method, "is_within": is_within, "is_guided": guided}
+    known = {
+        "budget": 150 if method.needs_gradients else 60,
+        "method": method,
+        "is_within": is_within,
+        "is_guided": guided,
+    }
     return type("Contract", (MethodContract,), known | differences)
 
 
@@ -42,7 +47,7 @@ TestPixelRandom = contract(ea.Pixel(3, "random"), pixels(3))
 TestPixelShrink = contract(ea.Pixel(4, shrink=True), pixels(4))
 TestLinf = contract(ea.Linf(9 / 255), levels(9))
 TestLinfRandom = contract(ea.Linf(9 / 255, "random"), levels(9))
-TestLinfLabels = contract(ea.Linf(9 / 255), levels(9), **BY_LABELS)
+TestLinfLabels = contract(ea.Linf(9 / 255), levels(9), budget=100, **BY_LABELS)
 TestLinfShrink = contract(ea.Linf(9 / 255, shrink=True), levels(9))
 TestL2Labels = contract(ea.L2(0.6), length(0.6), **BY_LABELS)
 TestL2ShrinkLabels = contract(ea.L2(0.6, shrink=True), length(0.6), **BY_LABELS)

@@ -38,7 +38,7 @@ def least_distances(model, dual):
 )
 def test_any_search_goes_on_towards_the_least_distance(method, dual, options, slack):
     model = Linear()
-    result = ea.attack(model, IMAGES, None, method, 2000, **options)
+    result = ea.attack(model, IMAGES, None, method, 1000, **options)
     optimum = least_distances(model, dual)
     optimum = optimum.floor() + 1 if dual == 1 else optimum / 255
     assert result.success.all() and (result.distance >= optimum).all()

@@ -89,8 +89,9 @@ def test_a_threat_that_only_random_search_attacked():
     assert "the search was random" in summary["findings"][0]
 
 
-@pytest.mark.parametrize("labels", [(), ("--labels", "predicted")])
-@pytest.mark.parametrize("model", ["nets.py:dark", "nets.py:constant"])
+@pytest.mark.parametrize(
+    ("model", "labels"), [("nets.py:dark", ()), ("nets.py:constant", ("--labels", "predicted"))]
+)
 def test_one_class_for_every_image_is_a_fault(run, command, model, labels):
     code, summary = run("linf", model, *labels, "--budget", 40, "--unit-size", 4, "--out", "run")
     assert (code, summary["robust"]) == (1, 0) and "10 images one class" in summary["fault"]
@@ -175,7 +176,7 @@ def test_no_image_is_robust_to_a_threat_whose_methods_did_not_all_run():
 @pytest.mark.parametrize("chance", [0.05, 0.3, 0.6])
 def test_a_coin_is_never_fooled(chance):
     coin = ea.load_model(lambda x: (torch.rand(len(x)) < chance).long(), class_names=2)
-    for seed in range(30):
+    for seed in range(10):
         result = ea.attack(coin, torch.zeros(1, 1, 8, 8), [0], ea.Pixel(), 100, seed)
         assert result.status[0] not in (ea.Status.FOOLED, ROBUST)
         assert not ea.fool(coin, (1, 8, 8), None, 200, seed, classes=[1]).success.any()

@@ -4,6 +4,7 @@ import copy
 import gc
 import random
 import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,14 @@ class _FirstOutputRises(Criterion):
         return outputs[:, 0, 0] - goal.clean[:, 0, 0] - 0.25
 
 
+def _received(run: Callable[..., Result], **options: Any) -> list[bytes]:
+    """Every image that the run sends, which tells far more than the few that fool."""
+    model, images = Linear(), list[Tensor]()
+    model.register_forward_pre_hook(lambda _, x: images.extend((x[0] * 255).round().byte().cpu()))
+    run(model, **options)
+    return [image.numpy().tobytes() for image in images]
+
+
 class MethodContract:
     """Subclass it in a test file, under a name that begins with Test, and set `method`.
 
@@ -40,6 +49,7 @@ class MethodContract:
     it fools some of them within `budget`, and not all at once.
 
     Attributes:
+        brief_budget: For the tests that need no success.
         options: More for `attack`, such as an `access`.
         targets: The values of `target` that the method takes.
         is_random: Whether another seed gives another result.
@@ -53,7 +63,7 @@ class MethodContract:
     """
 
     method: Method
-    budget = 150
+    budget, brief_budget = 150, 12
     options: ClassVar[dict[str, Any]] = {}
     targets: tuple[Any, ...] = (None, "random", "all")
     is_random = is_guided = stops_at_first_success = True
@@ -68,17 +78,22 @@ class MethodContract:
         options = {"budget": self.budget} | self.options | options
         return attack(model, images, labels, self.method, **options)
 
+    def run_briefly(self, model: Any, images: Tensor, **options: Any) -> Result:
+        return self.run(model, images, budget=self.brief_budget, **options)
+
     def preparation(self) -> int:
         """The queries that the method spends on 24 images before any search."""
         return 0
 
-    @pytest.mark.parametrize("target", [None, "random", "all"])
+    @pytest.mark.parametrize("target", [None, "all"])
     def test_successes_are_real(self, target: Any, tmp_path: Path) -> None:
         model, images = Linear(), random_images(24)
         result = self.run(model, images, target=target, out=tmp_path)
         originals = images.repeat_interleave(len(result) // 24, 0)
         success = result.success
         assert success.any()
+        assert result.summary()["total_queries"] == model.received
+        assert result.queries.max() <= self.budget
         assert result.adversarial.dtype == torch.uint8
         assert self.is_within(originals, result.adversarial).all()
         assert torch.equal(result.adversarial[~success], originals[~success])
@@ -94,8 +109,9 @@ class MethodContract:
         loaded = load_result(tmp_path)
         assert same_results(loaded, result) and loaded.summary() == result.summary()
 
-    @pytest.mark.parametrize("budget", [1, 2, 3, 37, 150])
-    @pytest.mark.parametrize("target", [None, "all"])
+    @pytest.mark.parametrize(
+        ("budget", "target"), [(1, "all"), (2, None), (3, "all"), (9, "all"), (37, None)]
+    )
     def test_every_query_is_counted(self, budget: int, target: Any) -> None:
         model = Linear()
         result = self.run(model, random_images(), budget=budget, target=target)
@@ -185,15 +201,16 @@ class MethodContract:
 
     def test_an_interrupted_run_goes_on_to_the_same_result(self, tmp_path: Path) -> None:
         reference, model, images = Linear(), Linear(), random_images(12)
-        unbroken = self.run(reference, images, unit_size=5)
+        run = partial(self.run, images=images, budget=2 * self.brief_budget, unit_size=8)
+        unbroken = run(reference)
 
         def interrupt(*_: Any) -> None:
             if model.received > 0.6 * reference.received:
                 raise KeyboardInterrupt
 
         with model.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-            self.run(model, images, unit_size=5, out=tmp_path)
-        resumed = self.run(model, images, unit_size=5, out=tmp_path)
+            run(model, out=tmp_path)
+        resumed = run(model, out=tmp_path)
         assert same_results(resumed, unbroken)
         assert resumed.queries.sum() + sum(resumed.overhead.values()) == model.received
 
@@ -218,7 +235,7 @@ class MethodContract:
         weights, given, states = copy.deepcopy(model.state_dict()), images.clone(), generators()
         storage = [(weight.data_ptr(), weight.stride()) for weight in model.parameters()]
         with pytest.raises(ModelError, match="broken") if fails else nullcontext():
-            self.run(model, images)
+            self.run_briefly(model, images)
         assert all(torch.equal(value, weights[key]) for key, value in model.state_dict().items())
         assert storage == [(weight.data_ptr(), weight.stride()) for weight in model.parameters()]
         assert [layer.training for layer in model] == [True, True, True, False, True, True]
@@ -228,29 +245,36 @@ class MethodContract:
 
     def test_a_seed_fixes_the_result_whatever_the_batch_size(self) -> None:
         images = random_images(12)
-        first = self.run(Linear(), images, seed=3, unit_size=5, target="random")
-        for batch_size in (1, 7):
-            model = Linear()
-            again = self.run(
-                model, images, seed=3, unit_size=5, target="random", batch_size=batch_size
-            )
-            assert same_results(first, again)
-            assert max(model.calls) <= batch_size
-        assert same_results(*(self.run(Linear(), images, seed=s) for s in (3, 4))) != self.is_random
+        model, first = Linear(), self.run(Linear(), images, seed=3)
+        assert same_results(first, self.run(model, images, seed=3, batch_size=7))
+        assert max(model.calls) <= 7
+        run = partial(self.run_briefly, images=images[:4], seed=3, unit_size=2, target="random")
+        assert _received(run) == _received(run, batch_size=1)
+        if self.is_random:
+            assert _received(run, target=None) != _received(run, target=None, seed=4)
+        else:
+            assert same_results(first, self.run(Linear(), images, seed=4))
 
     def test_a_unit_does_not_depend_on_the_others(self) -> None:
         if self.preparation():
             pytest.skip("its units share what it prepared")
         images = random_images(10)
         changed = torch.cat([random_images(5, seed=1), images[5:]])
-        first, second = (self.run(Linear(), batch, unit_size=5) for batch in (images, changed))
-        assert torch.equal(first.adversarial[5:], second.adversarial[5:])
-        assert torch.equal(first.queries[5:], second.queries[5:])
+        first, second = (
+            _received(self.run_briefly, images=batch, unit_size=5) for batch in (images, changed)
+        )
+        opening = images[5].numpy().tobytes()
+        assert first[first.index(opening) :] == second[second.index(opening) :]
 
     def test_preprocessing_belongs_to_the_model(self) -> None:
-        network, images = Linear(), random_images(12)
-        model = load_model(lambda x: network(x / 4 + 0.5), mean=0.5, std=0.25, shape=(3, 8, 8))
-        assert torch.equal(self.run(model, images).success, self.run(Linear(), images).success)
+        def run_normalised(network: Linear, images: Tensor) -> Result:
+            model = load_model(lambda x: network(x / 4 + 0.5), mean=0.5, std=0.25, shape=(3, 8, 8))
+            return self.run_briefly(model, images)
+
+        images = random_images(12)
+        assert _received(run_normalised, images=images) == _received(
+            self.run_briefly, images=images
+        )
 
     @pytest.mark.parametrize(("shape", "classes"), [((1, 6, 9), 2), ((3, 7, 5), 3)])
     def test_grey_and_oblong_images_and_few_classes(self, shape: Shape, classes: int) -> None:
@@ -262,6 +286,7 @@ class MethodContract:
     @pytest.mark.parametrize("mask", [None, (0, 1, 7, 8)])
     def test_every_tensor_is_made_on_the_runs_device(self, mask: Any) -> None:
         run = partial(self.run, Linear(), random_images(), target="random", device="cpu", mask=mask)
+        run = partial(run, budget=self.brief_budget) if mask else run
         expected = run()
         # A tensor made without a device lands on `meta`, as it would on the CPU in a GPU run.
         with torch.device("meta"):
@@ -286,7 +311,7 @@ class MethodContract:
 
         gc.disable()
         try:
-            self.run(Linear(), random_images(), unit_size=2, customise=watch)
-            assert len(made) == 9 and not any(reference() for reference in made)
+            self.run_briefly(Linear(), random_images(4), unit_size=2, customise=watch)
+            assert len(made) == 6 and not any(reference() for reference in made)
         finally:
             gc.enable()

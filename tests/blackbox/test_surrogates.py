@@ -112,7 +112,7 @@ def fooled_at_once(surrogate, **options):
     ids=["small and grey", "large", "inverted", "probabilities", "map", "reordered", "several"],
 )
 def test_size_preprocessing_and_class_order_do_not_matter(surrogate):
-    best = ea.attack(VICTIM, CELLS, None, ea.APGD(24 / 255), target="random").success.sum()
+    best = ea.attack(VICTIM, CELLS, None, ea.APGD(24 / 255), 50, target="random").success.sum()
     blind = ea.attack(VICTIM, CELLS, None, ea.Linf(24 / 255), 4, target="random").success.sum()
     assert fooled_at_once(surrogate, target="random") >= max(0.75 * best, 3 * blind, 10)
 

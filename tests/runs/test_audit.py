@@ -84,8 +84,8 @@ def test_a_model_without_gradients_gets_a_surrogate_and_no_kind_verdict(answers)
         return {"scores": scores, "label": scores.argmax(1), "constant": 0 * scores}[answers]
 
     model = ea.load_model(served, class_names=2, input_type="numpy")
-    summary = ea.audit(model, IMAGES, max_queries=2000, limit=8).summary()
-    assert summary["total_queries"] == network.received <= 2000
+    summary = ea.audit(model, IMAGES, max_queries=1000, limit=8).summary()
+    assert summary["total_queries"] == network.received <= 1000
     assert summary["surrogates"] == ["demo:cifar10"]
     assert summary["verdict"] == ("inconclusive" if answers == "constant" else "easily_fooled")
 

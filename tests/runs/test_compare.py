@@ -90,7 +90,7 @@ def test_max_queries_caps_the_whole_comparison():
 )
 def test_the_gate(command, options, code):
     Path("plan.toml").write_text(
-        'threats = ["linf"]\nlinf = [0.01, "40/255"]\nbudget = 20\nfail-under = 0'
+        'threats = ["linf"]\nlinf = [0.01, "40/255"]\nbudget = 12\nlast-budget = 0\nfail-under = 0'
     )
     arguments = ("demo:mnist", "demo:mnist", "demo:mnist", "--limit", 6, "--config", "plan.toml")
     returned, printed, _ = command("compare", *arguments, "--json", *options)

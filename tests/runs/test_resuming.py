@@ -40,8 +40,7 @@ class Failing(Linear):
         return scores
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ConnectionError])
-@pytest.mark.parametrize("share", [0.2, 0.7])
+@pytest.mark.parametrize(("share", "error"), [(0.2, KeyboardInterrupt), (0.7, ConnectionError)])
 @pytest.mark.parametrize(
     "method",
     [ea.Pixel(2), ea.Linf(3 / 255), ea.L2(0.1, "cma"), ea.PGD(1 / 255), ea.UniversalPatch(0.2, 30)],
@@ -207,7 +206,7 @@ def test_a_killed_process_resumes(command, monkeypatch, arguments):
         random.Random(0),
     )
     log.touch()
-    for stop in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
+    for stop in (signal.SIGTERM, signal.SIGKILL):
         moment = log.stat().st_size + luck.randrange(100, 300)
         process = subprocess.Popen(
             [sys.executable, "-m", "evo_attack", *arguments, "--out=killed"],

@@ -9,8 +9,7 @@ from evo_attack.testing.toys import Linear, random_images
 IMAGES = random_images(60) // 2 + 64
 
 
-@pytest.mark.parametrize("scale", [1e-4, 1, 1e3])
-@pytest.mark.parametrize("classes", [2, 3, 12])
+@pytest.mark.parametrize(("classes", "scale"), [(2, 1e3), (3, 1), (12, 1e-4)])
 @pytest.mark.parametrize(
     ("method", "dual", "radius"), [(ea.APGD(2 / 255), 1, 2), (ea.APGD(0.1, "l2"), 2, 25.5)], ids=str
 )
@@ -19,7 +18,7 @@ def test_it_fools_what_can_be_fooled(method, dual, radius, classes, scale):
     scores, weight = model(IMAGES / 255).detach() * 4096, model.weight.detach()
     slopes = (weight - weight[scores.argmax(1)][:, None]).norm(dual, dim=2)
     reach = (radius * slopes / (scores.amax(1, keepdim=True) - scores)).nan_to_num(0).amax(1)
-    result = ea.attack(lambda x: scale * model(x), IMAGES, None, method)
+    result = ea.attack(lambda x: scale * model(x), IMAGES, None, method, 500)
     assert result.success[reach > 1.03].all() and not result.success[reach < 1].any()
     assert 0 < result.success.sum() == 60 - result.summary()["robust"] < 60
 

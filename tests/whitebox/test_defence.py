@@ -20,8 +20,9 @@ def test_a_defended_network_rejects_fooling_images_and_still_reads_digits():
     method = replace(BRIEF, epochs=8, rounds=1, fooling_budget=1500, fooling_runs=1)
     trained = ea.train("demo:mnist", "demo:mnist", method=replace(method, learning_rate=0.002))
     assert trained.model.class_names[10:] == ("fooling image",)
-    unseen = ea.fool("demo:mnist", seed=7, confidence=0.99).images
-    assert (trained.model(unseen).argmax(1) == 10).sum() >= 9
+    unseen = ea.fool_many("demo:mnist", seeds=range(7, 10), confidence=0.99)
+    rejected = trained.model(torch.cat([run.images for run in unseen])).argmax(1) == 10
+    assert rejected.sum() >= 24
     images, labels = ea.load_images("demo:mnist")
     assert (trained.model(images).argmax(1) == labels).float().mean() > 0.93
     lines = {(line["round"], line["encoding"]): line for line in trained.rounds}
