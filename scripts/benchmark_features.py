@@ -65,7 +65,7 @@ class Case:
         side = self.images.shape[2]
         pixels = 1 if side < 100 else 50
         methods = [ea.Pixel(pixels), ea.Linf(), ea.L2(), ea.Patch(side // 8)]
-        methods += [ea.FGSM(), ea.PGD(), ea.SparsePGD(pixels), ea.LBFGS()]
+        methods += [ea.FGSM(), ea.PGD(), ea.APGD(), ea.SparsePGD(pixels), ea.LBFGS()]
         methods += [ea.UniversalPatch(steps=self.budget // 4), ea.Shapes(), ea.Direct(), ea.CPPN()]
         named = {method.name: method for method in methods}
         named["train"] = ea.Training(epochs=1, batch_size=100 if side < 100 else 8, final_images=0)
@@ -121,7 +121,7 @@ class Case:
             took, peak, _ = timed_command(*self.words(name, method, 1 if alone else count))
             row[5:] = f"{took:.1f}", f"{1 - inside[0] / took:.0%}", f"{peak:.2f}"
         reached = torch.cat([getattr(result, "predicted", labels) for result in results])
-        race = Race(self.plain, method, images, labels, alone, fooled, reached)
+        race = Race(self.plain, method, images, labels, alone, fooled, reached, self.budget)
         if fastest := patience and fastest_peer(race, patience * seconds):
             peer, finish = fastest
             ratio = f"{'over ' * finish.fell_short}{finish.seconds / seconds:.1f}"

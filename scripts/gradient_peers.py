@@ -45,6 +45,12 @@ def linf_peers(model: Plain, method: ea.FGSM | ea.PGD, example: Tensor) -> dict[
     }
 
 
+def torchattacks_apgd(model: Plain, method: ea.APGD, steps: int) -> Attack:
+    import torchattacks
+
+    return torchattacks.APGD(model, eps=method.threat.bound / 255, steps=steps)
+
+
 def art_patch(model: Plain, method: ea.UniversalPatch, images: Tensor, labels: Tensor) -> Tensor:
     """Trains on every other image for as many steps as ours, and patches the rest."""
     from art.attacks.evasion import AdversarialPatchPyTorch

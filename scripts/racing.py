@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 import torch
 from benchmarking import Plain, now
-from gradient_peers import Attack, art_patch, linf_peers, scipy_alone, torchattacks_training
+from gradient_peers import (
+    Attack,
+    art_patch,
+    linf_peers,
+    scipy_alone,
+    torchattacks_apgd,
+    torchattacks_training,
+)
 from peers import PEERS, Outcome, run_batched_square, run_peer
 from torch import Tensor
 
@@ -17,7 +24,10 @@ from evo_attack.models.devices import default_batch_size
 
 
 class Race(NamedTuple):
-    """`alone` images are attacked one call each. `reached` is the class that each got."""
+    """`alone` images are attacked one call each. `reached` is the class that each got.
+
+    `steps` is our budget, and `budget` a query-only peer's.
+    """
 
     model: Plain
     method: object
@@ -26,6 +36,7 @@ class Race(NamedTuple):
     alone: bool
     fooled: int
     reached: Tensor
+    steps: int
     budget: int = 5000
 
 
@@ -63,7 +74,7 @@ def _shortened(race: Race) -> Race:
     elif isinstance(method, ea.Training):
         method = replace(method, steps=1, judging_steps=1)
     images, labels = race.images[:count], race.labels[:count]
-    return race._replace(method=method, images=images, labels=labels, budget=2)
+    return race._replace(method=method, images=images, labels=labels, steps=2, budget=2)
 
 
 def _peers(race: Race) -> Iterator[tuple[str, Callable[[float], Finish]]]:
@@ -71,6 +82,9 @@ def _peers(race: Race) -> Iterator[tuple[str, Callable[[float], Finish]]]:
     if isinstance(method, ea.FGSM | ea.PGD):
         for name, attack in linf_peers(model, method, _floats(race)[0]).items():
             yield name, partial(_same_steps, race, attack)
+    elif isinstance(method, ea.APGD):
+        attack = torchattacks_apgd(model, method, race.steps)
+        yield "torchattacks", partial(_same_steps, race, attack)
     elif isinstance(method, ea.LBFGS):
         yield "textbook SciPy", partial(_textbook, race)
     elif isinstance(method, ea.UniversalPatch):

@@ -1,10 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import evo_attack as ea
-from evo_attack.models.devices import default_batch_size
+from evo_attack.models.devices import BatchSizes, default_batch_size
+from evo_attack.models.session import Session
 from evo_attack.testing.toys import Linear, random_images, same_results
 
 
@@ -50,6 +53,22 @@ def test_queries_are_batched_across_images():
     model = Linear()
     result = ea.attack(model, random_images(40), budget=100)
     assert len(model.calls) < 150 and result.queries.sum() > 1000
+
+
+def test_a_gpus_batches_keep_to_a_few_sizes_and_change_no_answer(monkeypatch):
+    sizes = BatchSizes()
+    cuts = {count: sizes.pieces(count) for count in range(1, 4097)}
+    assert all(sum(pieces) == count and len(pieces) <= 3 for count, pieces in cuts.items())
+    assert len({size for pieces in cuts.values() for size in pieces}) == 46
+    assert [sizes.pieces(273) for _ in range(9)][-3:] == [[256, 16, 1], [273], [273]]
+
+    run = partial(ea.attack, images=random_images(300), budget=20, device="cpu")
+    for method in (ea.Pixel(2), ea.PGD(2 / 255, 5)):
+        model, whole = Cramped(room=100), run(Linear(), method=method)
+        with monkeypatch.context() as patched:
+            patched.setattr(Session, "pieces", staticmethod(BatchSizes().pieces))
+            cut = run(model, method=method)
+        assert same_results(cut, whole) and cut.summary()["total_queries"] == model.received
 
 
 def test_the_default_batch_follows_from_a_rule():

@@ -1,7 +1,9 @@
 """Single pictures: decoded as a viewer shows them, brought to a model's size, and saved."""
 
+import hashlib
 import io
 import os
+import shutil
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -109,7 +111,8 @@ def _size_before_crop(
 
 def to_picture(image: Tensor) -> Image.Image:
     """From a uint8 (C, H, W) tensor."""
-    return Image.fromarray(image.permute(1, 2, 0).squeeze(2).cpu().numpy())
+    planes = [Image.fromarray(plane) for plane in image.cpu().numpy()]
+    return Image.merge({1: "L", 3: "RGB", 4: "RGBA"}[len(planes)], planes)
 
 
 def save_png(image: Tensor, path: Path) -> None:
@@ -118,16 +121,24 @@ def save_png(image: Tensor, path: Path) -> None:
 
 def save_pictures(folder: Path, pictures: Mapping[str, Tensor | bytes]) -> None:
     """Each under its file name: pixels as a PNG, and a file's content as it is."""
+    # One fooling image may hold hundreds of classes, and is compressed once for them all.
+    alike: dict[bytes, list[str]] = {}
+    for name, picture in pictures.items():
+        content = picture if isinstance(picture, bytes) else picture.contiguous().numpy().data
+        alike.setdefault(hashlib.sha256(content).digest(), []).append(name)
+    copies = {first: others for first, *others in alike.values()}
 
     def save(name: str) -> None:
         if isinstance(picture := pictures[name], bytes):
             (folder / name).write_bytes(picture)
         else:
             save_png(picture, folder / name)
+        for other in copies[name]:
+            shutil.copyfile(folder / name, folder / other)
 
     if pictures:
         folder.mkdir(exist_ok=True)
-        each_in_parallel(save, list(pictures))
+        each_in_parallel(save, list(copies))
 
 
 def each_in_parallel[T](function: Callable[[str], T], names: Sequence[str]) -> list[T]:

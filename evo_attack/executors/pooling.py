@@ -44,6 +44,9 @@ class _PausingSession:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._session, name, value)
 
+    def pieces(self, count: int) -> list[int]:
+        return [count]  # it joins others' anyway
+
     def scores(self, images: Tensor, batch_size: int, resend: Resend, of_classes: bool) -> Tensor:
         if images.requires_grad or not of_classes:
             return self._session.scores(images, batch_size, resend, of_classes)

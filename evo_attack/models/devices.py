@@ -1,5 +1,7 @@
 """Where a model runs, and how much of a run fits there at once."""
 
+from collections import Counter
+
 import torch
 from torch import nn
 
@@ -7,6 +9,8 @@ from evo_attack.data.image_format import Shape
 from evo_attack.errors import InputError
 from evo_attack.models.description import Description
 from evo_attack.settings import EngineSettings
+
+REPEATS_TO_REPAY = 8
 
 
 def choose_device(name: str | None, network: object) -> torch.device:
@@ -40,3 +44,20 @@ def batch_size_for(
     if batch_size < fewest:
         raise InputError(f"batch_size is {batch_size}; the model needs {fewest} a call.")
     return min(batch_size, most or batch_size)
+
+
+class BatchSizes:
+    """cuDNN plans every convolution afresh for each new batch size, which outlasts many calls.
+
+    So an odd batch is cut into a multiple of 256, one of 16 and the rest, unless it keeps coming
+    back. Padding it would send images that nobody asked about.
+    """
+
+    def __init__(self) -> None:
+        self._wanted = Counter[int]()
+
+    def pieces(self, count: int) -> list[int]:
+        self._wanted[count] += 1
+        if self._wanted[count] > REPEATS_TO_REPAY:
+            return [count]
+        return [size for size in (count // 256 * 256, count % 256 // 16 * 16, count % 16) if size]

@@ -22,8 +22,12 @@ class OnnxFile(Backend):
         # Its idle threads would otherwise spin while the search needs the cores.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4  # errors arrive as exceptions
-        local = ("CUDAExecutionProvider", "CPUExecutionProvider")
-        providers = [name for name in local if name in runtime.get_available_providers()]
+        # By default CUDA would time all of cuDNN's algorithms for each new batch size.
+        local = {
+            "CUDAExecutionProvider": {"cudnn_conv_algo_search": "HEURISTIC"},
+            "CPUExecutionProvider": {},
+        }
+        providers = [own for own in local.items() if own[0] in runtime.get_available_providers()]
         self._path, self._session = path, runtime.InferenceSession(str(path), options, providers)
         inputs = self._session.get_inputs()
         if len(inputs) != 1:

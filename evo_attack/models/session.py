@@ -23,7 +23,7 @@ from evo_attack.errors import (
 from evo_attack.models.backend import Backend, Resend
 from evo_attack.models.borrowing import ModuleGuard
 from evo_attack.models.description import Description
-from evo_attack.models.devices import choose_device
+from evo_attack.models.devices import BatchSizes, choose_device
 from evo_attack.models.layouts import arranged
 from evo_attack.models.outputs import OutputReader
 from evo_attack.models.torch_calls import CallWatcher, DifferentiableRecurrence
@@ -57,6 +57,7 @@ class Session:
         self._guard, self.compiles = guard, compile
         self._call: Callable[[Any], Any] = self._first_call
         self._compiled: Callable[[Any], Any] | None = None
+        self._sizes: BatchSizes | None = None
         self._dtype = model.input_dtype or torch.float32
         if isinstance(model.network, nn.Module):
             guard.borrow(model.network)
@@ -107,6 +108,10 @@ class Session:
         wide = scores.dtype in (torch.float64, torch.int64, torch.int32)
         # A copy, since a network may write its next answer into the same memory.
         return scores.to(self.device, torch.float64 if wide else torch.float32, copy=True)
+
+    def pieces(self, count: int) -> list[int]:
+        """The sizes of the calls in which so many images are best sent."""
+        return self._sizes.pieces(count) if self._sizes else [count]
 
     def uncompiled_scores(self, *arguments: Any) -> Tensor:
         """`scores`, from the network as it was given."""
@@ -213,6 +218,9 @@ class Session:
             and not self._takes_numpy
         ):
             self._lay_out(torch.channels_last)
+        is_free = self.model.batch_limits[0] == 1
+        if self.network_device.type != "cpu" and self._guard.has_convolutions and is_free:
+            self._sizes = BatchSizes()
 
         def ready(call: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return partial(_with_recurrent_gradients, call) if watcher.is_recurrent else call

@@ -262,11 +262,14 @@ class Oracle:
         parts: list[Tensor] = []
         done, batches = 0, self._session.batches_per_call
         while done < len(images):
-            some = slice(done, done + (1 if alone else self.batch_size * batches))
-            part = self._send(images[some], done, through, focus if focus is None else focus[some])
-            if part is not None:
+            wanted = 1 if alone else min(self.batch_size * batches, len(images) - done)
+            for size in self._session.pieces(wanted):
+                some = slice(done, done + size)
+                own = focus if focus is None else focus[some]
+                if (part := self._send(images[some], done, through, own)) is None:
+                    break
                 parts.append(part)
-                done += len(part)
+                done += size
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _completed(
