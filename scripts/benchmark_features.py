@@ -99,9 +99,10 @@ class Case:
             labels, began = ea.attack(self.model, self.images[:count], budget=1).labels, now()
             self.call(method, slice(count), labels)
             fitting = min(len(self.images), int(count * seconds / (now() - began)))
-            if fitting == len(self.images) or fitting < 12 * count:
+            # The first few images cost far more each than later ones, which share their overhead.
+            if fitting == len(self.images) or fitting < 3 * count:
                 return max(count, fitting)
-            count *= 4
+            count = min(4 * count, fitting)
 
     def row(self, name: str, count: int, alone: bool, patience: float, commands: bool) -> list:
         """With `alone`, each image has a call of its own, and the times are means."""

@@ -276,10 +276,13 @@ class _Searches:
 
     @property
     def _needs_no_autograd(self) -> bool:
-        """Then small operations are a fifth quicker. Other people's code might need it."""
-        unit = self.unit
+        """Then small operations are a fifth quicker.
+
+        Other people's code may need it, as do devices that are built on tensor subclasses.
+        """
+        unit, is_native = self.unit, self.oracle.device.type in ("cpu", "cuda")
         ours = unit.method.built_in and unit.criterion.built_in and not unit.customise
-        return ours and not (unit.method.needs_gradients or self.surrogates)
+        return ours and is_native and not (unit.method.needs_gradients or self.surrogates)
 
     def _made_search(self, evaluator: AttackEvaluator) -> Search:
         search = self.unit.make_search(evaluator)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from evo_attack.data.image_format import Shape
+from evo_attack.randomness import private_global_generators
 from evo_attack.results.attack import Result
 
 SHAPE = (3, 8, 8)
@@ -46,8 +47,7 @@ class Linear(nn.Module):
 
 
 def convolutional(channels: int = 3, classes: int = 4, seed: int = 0) -> nn.Sequential:
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with private_global_generators(seed):
         return nn.Sequential(
             nn.Conv2d(channels, 6, 3, padding=1),
             nn.BatchNorm2d(6),
