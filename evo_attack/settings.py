@@ -198,7 +198,7 @@ class LocalEngineSettings:
         batch_size: The most images in one call to the model. By default it follows from the
             image size and the device.
         device: Such as cpu or cuda:1. By default CUDA, where there is one.
-        compile: Run the model through torch.compile, which pays off on long GPU runs.
+        compile: Run the model through torch.compile, which repays only a long run.
     """
 
     batch_size: int | None = None

@@ -36,6 +36,7 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
         confidence: float | None = None,
         access: Access = "scores",
         unit_size: int | None = None,
+        compile: bool = False,
         peer_images: int = 0,
         published: Path | None = None,
         column: str | None = None,
@@ -83,7 +84,7 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
             result = ea.attack(
                 loaded, pixels[:count], labels[:count], method, budget, seed,
                 target=targets and targets[:count], confidence=confidence, access=access,
-                unit_size=unit_size, progress=bare,
+                unit_size=unit_size, compile=compile, progress=bare,
             )  # fmt: skip
             fooled_at = result.first_success.float().where(result.success, torch.inf)
             add(

@@ -43,6 +43,12 @@ def _those(rows: Tensor, chosen: Tensor, count: int) -> Tensor:
     return rows[chosen.byte().argsort(descending=True, stable=True)[:count]]
 
 
+def _write_where(chosen: Tensor, rows: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
+    """`kept[rows[chosen]] = new[chosen]` for each pair, with no wait either."""
+    for kept, new in pairs:
+        kept[rows] = new.where(chosen.view(-1, *[1] * (new.ndim - 1)), kept[rows])
+
+
 class AttackEvaluator(Evaluator):
     """Evaluates candidates, confirms successes and retires searches.
 
@@ -346,8 +352,8 @@ class AttackEvaluator(Evaluator):
         # All of a row's candidates write its one winner, so that none need be counted first.
         wins = (best > self._strength)[owners]
         self._unconfirmed, self._strength = True, best
-        for kept, new in (self._candidate, candidates), (self._candidate_outputs, answers.outputs):
-            kept[owners] = new[winners].where(wins.view(-1, *[1] * (new.ndim - 1)), kept[owners])
+        outputs = self._candidate_outputs, answers.outputs[winners]
+        _write_where(wins, owners, (self._candidate, candidates[winners]), outputs)
 
     def end_searches(self, which: Tensor | bool = True) -> None:
         """For a method that has nothing left to try on these active searches."""
@@ -484,14 +490,11 @@ class AttackEvaluator(Evaluator):
             self._compare(earlier, outputs)
             held &= not self.oracle.varies
         self.first_success[rows] = self.first_success[rows].where(held | self.fooled[rows], NONE)
-        held = held.nonzero()[:, 0]
-        rows, candidates = rows[held], candidates[held]
-        self.fooled[rows] = True
-        self.outputs[rows], self.adversarial[rows] = outputs[held], candidates
+        self.fooled[rows] |= held
+        _write_where(held, rows, (self.outputs, outputs), (self.adversarial, candidates))
         if self.shrink:
-            self.shrinking.confirmed[rows] = self.judged_by.distance(
-                self.images[rows], candidates
-            ).float()
+            distances = self.judged_by.distance(self.images[rows], candidates).float()
+            _write_where(held, rows, (self.shrinking.confirmed, distances))
             if self.oracle.varies:
                 self._tighten(self.shrinking.confirmed, confirming=0)
 

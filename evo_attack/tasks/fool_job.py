@@ -120,7 +120,7 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
         seconds=time.perf_counter() - began,
         folder=None,
     )
-    return fooled, stats, _snapshot(search, history)
+    return fooled, stats, _snapshot(search, history) if journal else ({}, {})
 
 
 def _snapshot(search: MapElites, history: Logbook) -> State:
