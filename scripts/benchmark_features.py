@@ -52,8 +52,9 @@ def model_clock() -> Iterator[list[float]]:
 class Case:
     """One model and its images. The labels are the model's own predictions."""
 
-    def __init__(self, spec: str, source: str, budget: int) -> None:
+    def __init__(self, spec: str, source: str, budget: int, linf: str, l2: float) -> None:
         self.spec, self.source, self.budget = spec, source, budget
+        self.linf, self.l2 = linf, l2
         self.model = ea.load_model(spec)
         self.images, self.true_labels = ea.load_images(source, self.model, first=1000)
         self.plain, self.rate = Plain(self.model), BareRate(self.model, self.model.shape).rate
@@ -64,8 +65,9 @@ class Case:
     def methods(self) -> dict[str, Any]:
         side = self.images.shape[2]
         pixels = 1 if side < 100 else 50
-        methods = [ea.Pixel(pixels), ea.Linf(), ea.L2(), ea.Patch(side // 8)]
-        methods += [ea.FGSM(), ea.PGD(), ea.APGD(), ea.SparsePGD(pixels), ea.LBFGS()]
+        methods = [ea.Pixel(pixels), ea.Linf(self.linf), ea.L2(self.l2), ea.Patch(side // 8)]
+        methods += [kind(self.linf) for kind in (ea.FGSM, ea.PGD, ea.APGD)]
+        methods += [ea.SparsePGD(pixels), ea.LBFGS()]
         methods += [ea.UniversalPatch(steps=self.budget // 4), ea.Shapes(), ea.Direct(), ea.CPPN()]
         named = {method.name: method for method in methods}
         named["train"] = ea.Training(epochs=1, batch_size=100 if side < 100 else 8, final_images=0)
@@ -138,6 +140,8 @@ def main(
     *,
     methods: tuple[str, ...] = (),
     budget: int = 100,
+    linf: str = "8/255",
+    l2: float = 0.5,
     seconds: float = 120,
     singles: int = 5,
     patience: float = 6,
@@ -152,7 +156,7 @@ def main(
         patience: A peer is stopped once it has taken so many times our time. 0 runs no peer.
         commands: Also time the command line, and take its peak memory.
     """
-    case, rows = Case(model, images, budget), []
+    case, rows = Case(model, images, budget, linf, l2), []
     for name in methods or case.methods():
         many = case.count_that_fits(name, seconds)
         row = partial(case.row, name, patience=patience, commands=commands)

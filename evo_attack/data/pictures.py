@@ -112,7 +112,7 @@ def _size_before_crop(
 def to_picture(image: Tensor) -> Image.Image:
     """From a uint8 (C, H, W) tensor."""
     planes = [Image.fromarray(plane) for plane in image.cpu().numpy()]
-    return Image.merge({1: "L", 3: "RGB", 4: "RGBA"}[len(planes)], planes)
+    return Image.merge(("L", "LA", "RGB", "RGBA")[len(planes) - 1], planes)
 
 
 def save_png(image: Tensor, path: Path) -> None:

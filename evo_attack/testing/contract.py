@@ -267,14 +267,11 @@ class MethodContract:
         assert first[first.index(opening) :] == second[second.index(opening) :]
 
     def test_preprocessing_belongs_to_the_model(self) -> None:
-        def run_normalised(network: Linear, images: Tensor) -> Result:
-            model = load_model(lambda x: network(x / 4 + 0.5), mean=0.5, std=0.25, shape=(3, 8, 8))
-            return self.run_briefly(model, images)
-
-        images = random_images(12)
-        assert _received(run_normalised, images=images) == _received(
-            self.run_briefly, images=images
-        )
+        network, images = Linear(), random_images(12)
+        model = load_model(lambda x: network(x / 4 + 0.5), mean=0.5, std=0.25, shape=(3, 8, 8))
+        normalised, plain = (self.run_briefly(own, images) for own in (model, Linear()))
+        assert torch.equal(normalised.clean_confidence, plain.clean_confidence)
+        assert torch.equal(normalised.success, plain.success)
 
     @pytest.mark.parametrize(("shape", "classes"), [((1, 6, 9), 2), ((3, 7, 5), 3)])
     def test_grey_and_oblong_images_and_few_classes(self, shape: Shape, classes: int) -> None:
