@@ -173,6 +173,16 @@ def test_no_image_is_robust_to_a_threat_whose_methods_did_not_all_run():
     assert cut["robust"] == 0 < cut["inconclusive"] == whole["robust"]
 
 
+def test_a_model_that_turns_random_late_in_a_search_is_noticed():
+    network, lead = Linear(), 50 * torch.eye(4)[0]
+
+    def wary(x):
+        return lead + network(x) + (network.received > 60) * torch.randn(len(x), 4)
+
+    result = ea.attack(wary, random_images(1), None, ea.Linf(), 100, device="cpu")
+    assert "answers_vary" in result.summary()["note_codes"]
+
+
 @pytest.mark.parametrize("chance", [0.05, 0.3, 0.6])
 def test_a_coin_is_never_fooled(chance):
     coin = ea.load_model(lambda x: (torch.rand(len(x)) < chance).long(), class_names=2)

@@ -506,7 +506,7 @@ class AttackEvaluator(Evaluator):
     def check_that_answers_repeat(self) -> None:
         """At the end: neither a success nor a failure means much if the model is random."""
         oracle = self.oracle
-        if not self._repeated or (self.labels_only and not self.fooled.any()):
+        if not self._repeated or not (self.gradients or self.fooled.any()):
             self._repeat_a_miss()
         # A second answer can be the same by luck, if answers are only labels.
         rows, missing = self.fooled.nonzero()[:, 0], REPEATS - self._repeated
