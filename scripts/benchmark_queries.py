@@ -101,7 +101,11 @@ def command_for(method_type: type[Method]) -> Callable[..., None]:
         for name, peer in PEERS.get(method.name, {}).items() if peer_images else ():
             np.random.seed(seed)
             torch.manual_seed(seed)
-            run_peer(peer, plain, method, pixels[:1], labels[:1], budget=1)  # its imports
+            try:
+                run_peer(peer, plain, method, pixels[:1], labels[:1], budget=1)  # its imports
+            except ModuleNotFoundError:
+                print(f"{name} is not installed.")
+                continue
             add(name, *run_peer(peer, plain, method, *for_peers, budget))
 
         if peer_images and method.name in ("linf", "l2"):

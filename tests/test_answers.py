@@ -50,7 +50,7 @@ def test_probabilities_are_not_put_through_softmax_again():
 
 def test_logits_that_first_look_like_probabilities():
     def model(x):
-        return torch.stack([torch.ones(len(x)), 5 * (x[:, 0, 3, 3] == 1).float()], 1)
+        return torch.stack([x.new_ones(len(x)), 5 * (x[:, 0, 3, 3] == 1).float()], 1)
 
     result = ea.attack(model, torch.zeros(1, 1, 8, 8))
     assert result.success.all() and result.overhead == {} and not result.notes
@@ -148,7 +148,7 @@ def test_a_near_tie_that_the_second_query_undoes_is_no_success():
             seen.add(image.numpy().tobytes())
         return torch.stack([torch.zeros(len(x)), lead + 9 * x[:, 0, 0, 0]], 1)
 
-    result = ea.attack(model, torch.zeros(1, 1, 6, 6), budget=100)
+    result = ea.attack(model, torch.zeros(1, 1, 6, 6), budget=100, device="cpu")
     assert result.adversarial[0, 0, 0, 0] == 255 and result.success.all()
     assert not result.notes
 

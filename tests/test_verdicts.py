@@ -122,7 +122,7 @@ def test_a_slightly_noisy_model_can_be_shown_robust_and_a_drowned_one_cannot():
     slight, drowned = (
         ea.attack(
             lambda x, s=size: 20 * torch.eye(4)[0] + network(x) + s * torch.randn(len(x), 4),
-            IMAGES[:4], None, ea.Linf(), 300,
+            IMAGES[:4], None, ea.Linf(), 300, device="cpu",
         )
         for size in (0.002, 1)
     )  # fmt: skip

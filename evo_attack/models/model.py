@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from evo_attack.data.classes import Classes
 from evo_attack.data.image_format import ImageFormat, Shape
@@ -19,8 +19,12 @@ class Model(Description):
 
     def __call__(self, images: Tensor) -> Tensor:
         """The (N, outputs) scores for uint8 or [0, 1] float NCHW images, on their device."""
-        with open_session(self, str(images.device), waits=True) as session:
-            return session.scores(images)
+        device = images.device
+        if images.requires_grad and isinstance(self.network, nn.Module):
+            # Weights that followed the images would be gone again before the backward pass.
+            device = next((weight.device for weight in self.network.parameters()), device)
+        with open_session(self, str(device), waits=True) as session:
+            return session.scores(images.to(device)).to(images.device)
 
     @classmethod
     def of_backend(

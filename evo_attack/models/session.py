@@ -183,18 +183,17 @@ class Session:
         # Last, since arithmetic across three interleaved channels is several times slower.
         return arranged(inputs.to(memory_format=self.layout), self.model.layout)
 
-    def fall_back(self, may_leave_device: bool) -> str | None:
+    def fall_back(self, error: Exception, may_leave_device: bool) -> str | None:
         """After a failed call, give up one optimisation and name it; None if there is none."""
         if self.layout == torch.channels_last:
             self._lay_out(torch.contiguous_format)
             return "channels-last refused"
-        if (
-            may_leave_device
-            and self._call == self._first_call
-            and self.network_device.type != "cpu"
-        ):
-            self.network_device = torch.device("cpu")
-            is_module = isinstance(self.model.network, nn.Module)
+        is_module = isinstance(self.model.network, nn.Module)
+        # A function may come to a module or a tensor on the CPU that its first call did not use.
+        strayed = not is_module and isinstance(error.__cause__, RuntimeError)
+        may_leave_device &= strayed or self._call == self._first_call
+        if may_leave_device and self.network_device.type != "cpu":
+            self.network_device, self._sizes = torch.device("cpu"), None
             self._guard.move(self.network_device if is_module else None)
             return GPU_REFUSED
         if (

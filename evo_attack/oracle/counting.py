@@ -369,7 +369,7 @@ class Oracle:
             self.batch_size = max(self._fewest, min(count, self.batch_size) // 2)
             self._session.most_that_fit = self.batch_size
         else:
-            cause = self._session.fall_back(self._may_leave_device)
+            cause = self._session.fall_back(error, self._may_leave_device)
         if cause is None:
             raise error
         self._overhead[cause] += count

@@ -275,7 +275,7 @@ class MethodContract:
 
     @pytest.mark.parametrize(("shape", "classes"), [((1, 6, 9), 2), ((3, 7, 5), 3)])
     def test_grey_and_oblong_images_and_few_classes(self, shape: Shape, classes: int) -> None:
-        model, images = Linear(shape, classes), random_images(24, shape)
+        model, images = Linear(shape, classes), random_images(48, shape)
         result = self.run(model, images)
         assert result.success.any()
         assert torch.equal(model.predict(result.adversarial) != result.labels, result.success)

@@ -22,7 +22,7 @@ def test_nearly_every_image_that_can_be_fooled_is(method, budget):
 def test_one_pixel_tries_every_corner_once_and_then_goes_on():
     model, images = Linear(), random_images(30)
     seen = []
-    model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].cpu()))
     result = ea.attack(model, images, budget=800)
     distinct = len({image.numpy().tobytes() for image in seen})
     assert distinct == len(seen) - result.success.sum()

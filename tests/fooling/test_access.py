@@ -10,12 +10,12 @@ from evo_attack.testing.toys import SHAPE, Linear
 
 def brightness(x):
     """A hundred classes from dark to light, so that a grey start shows only the middle ones."""
-    return -((100 * x.mean((1, 2, 3))[:, None] - torch.arange(100)) ** 2) / 2
+    return -((100 * x.mean((1, 2, 3))[:, None] - torch.arange(100, device=x.device)) ** 2) / 2
 
 
 def served_top_3(x):
     values, classes = brightness(x).softmax(1).topk(3)
-    return torch.zeros(len(x), 100).scatter(1, classes, values)
+    return x.new_zeros(len(x), 100).scatter(1, classes, values)
 
 
 @pytest.mark.parametrize(("model", "access"), [(brightness, "top3"), (served_top_3, "scores")])

@@ -98,6 +98,19 @@ def test_a_function_around_a_module_on_the_cpu_runs_on_the_gpu_or_says_so():
     assert attack(lambda x: network(x)).overhead == {} and devices == {"cuda"}
     assert "gpu_refused" in attack(lambda x: network(x) + shift).summary()["note_codes"]
     assert not network[0].weight.is_cuda
+    first, second = Linear(), Linear()
+    late = attack(lambda x: (second if first.calls else first)(x))
+    assert same_results(late, attack(Linear())) and "GPU refused" in late.overhead
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_model_on_the_cpu_gives_gradients_for_images_on_the_gpu():
+    model, gradients = ea.load_model(convolutional()), []
+    for device in ("cpu", "cuda"):
+        images = (IMAGES / 255).to(device).requires_grad_()
+        model(images).sum().backward()
+        gradients.append(images.grad.cpu())
+    assert torch.allclose(*gradients)
 
 
 @pytest.mark.parametrize("classes", [["ant", "bee", "cat"], [1, 2, 5]])

@@ -27,7 +27,9 @@ class Paid(Linear):
         self.seen, self.form = Counter(), form
 
     def forward(self, x):
-        self.seen.update((image * 255).round().byte().numpy().tobytes() for image in x.detach())
+        self.seen.update(
+            (image * 255).round().byte().numpy().tobytes() for image in x.detach().cpu()
+        )
         return self.form(super().forward(x))
 
 
