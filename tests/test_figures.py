@@ -110,6 +110,7 @@ def test_every_query_is_in_a_total(tmp_path, command):
     printed = command(*arguments, "--out", "patch")[1]
     total = json.loads(Path("patch/run.json").read_text())["summary"]["total_queries"]
     assert re.search(f"Queries in all\\W+{total} ", printed) and total > 24
+    assert "within 1,000" not in printed + text_of("patch/report.html")
 
 
 def test_the_patchs_headline_is_a_point_of_its_plot():

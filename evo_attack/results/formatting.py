@@ -23,6 +23,8 @@ def share(count: int, total: int) -> str:
 
 def within(figures: Mapping[str, Any]) -> str:
     """The budget that the searches reached. Under `max_queries` some may have had less."""
+    if "success_by_area" in figures:  # a universal patch has one try, whatever the budget
+        return "at one random placement"
     least, most = figures["least_budget"], figures["budget"]
     return f"within {f'{least:,} to ' if least < most else ''}{most:,} queries"
 
