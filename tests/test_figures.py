@@ -111,6 +111,9 @@ def test_every_query_is_in_a_total(tmp_path, command):
     total = json.loads(Path("patch/run.json").read_text())["summary"]["total_queries"]
     assert re.search(f"Queries in all\\W+{total} ", printed) and total > 24
     assert "within 1,000" not in printed + text_of("patch/report.html")
+    printed = command(*arguments, "--runs", 2, "--out", "patches")[1]
+    for text in (printed, text_of("patches/report.html")):
+        assert "in all 2 runs, at one random placement each" in text
 
 
 def test_the_patchs_headline_is_a_point_of_its_plot():

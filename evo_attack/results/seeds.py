@@ -74,7 +74,8 @@ def spread_rows(summary: Mapping[str, Any]) -> list[tuple[str, ...]]:
 
 
 def worst_case_in_words(summary: Mapping[str, Any]) -> str:
+    reached = within({**summary["runs"][0], **summary})  # a run's kind, with the budgets of all
     return (
         f"{share(summary['robust'], summary['judged'])} images are robust in all "
-        f"{len(summary['seeds'])} runs, {within(summary)} each."
+        f"{len(summary['seeds'])} runs, {reached} each."
     )
