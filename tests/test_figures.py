@@ -114,6 +114,8 @@ def test_every_query_is_in_a_total(tmp_path, command):
     printed = command(*arguments, "--runs", 2, "--out", "patches")[1]
     for text in (printed, text_of("patches/report.html")):
         assert "in all 2 runs, at one random placement each" in text
+    for page in ("patch/report.html", "patches/report.html"):
+        assert not re.search("larger budget|against queries", Path(page).read_text())
 
 
 def test_the_patchs_headline_is_a_point_of_its_plot():

@@ -39,14 +39,16 @@ def attack_chapter(folder: RunFolder) -> Chapter:
     aim = "" if record["settings"]["target"] is None else " towards a chosen class"
     aim += conditions(summary)
     searches = "pairs of image and target" if len(rows) > summary["images"] else "images"
+    is_patch = "success_by_area" in summary
+    stronger = "A better placement" if is_patch else "A larger budget"
     verdict = [
         on_clean_images(name, summary, summary["answered"], summary),
         f"Under {summary['threat']}{aim}, {share(summary['fooled'], summary['attacked'])} attacked "
         f"{searches} were fooled {reached}.",
         f"{share(summary['robust'], summary['judged'])} images are robust {reached}: right, and "
-        "not fooled by a sound search. A larger budget or another method may fool more.",
+        f"not fooled by a sound search. {stronger} or another method may fool more.",
     ]
-    if summary["fooled"]:
+    if summary["fooled"] and not is_patch:
         verdict[1] += f" The median success took {summary['median_queries_to_fool']:,.0f} queries."
     if summary["surrogates"]:
         verdict[1] += f" The attacker had {' and '.join(summary['surrogates'])} to practise on."
@@ -198,7 +200,9 @@ def attack_seeds_chapter(runs: Sequence[RunFolder]) -> Chapter:
         f"seed {seed}": curve(rows, own)
         for seed, rows, own in islice(zip(seeds, tables, summary["runs"], strict=True), MOST_CURVES)
     }
-    plot = Picture.of_plot(plots.success_against_queries(curves), "Success against queries")
+    charts = []
+    if "success_by_area" not in first:
+        charts = [Picture.of_plot(plots.success_against_queries(curves), "Success against queries")]
     meaning = "The intervals show what the seed alone changes, since all runs had the same images."
     each = [
         (seed, share(own["fooled"], own["attacked"]), f"{own['total_queries']:,}")
@@ -207,7 +211,7 @@ def attack_seeds_chapter(runs: Sequence[RunFolder]) -> Chapter:
     attacked = [row for rows in tables for row in rows if is_attacked(row)]
     sections = [
         Section("Across the seeds", meaning, SPREAD_COLUMNS, spread_rows(summary)),
-        Section("The runs", "", ("Seed", "Fooled", "Queries"), each, [plot]),
+        Section("The runs", "", ("Seed", "Fooled", "Queries"), each, charts),
         *([by_target(attacked)] if record["settings"]["target"] == "all" else []),
         gallery(runs[0], tables[0], record["images"]["shape"]),
     ]
