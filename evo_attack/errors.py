@@ -11,7 +11,13 @@ from typing import Any
 from evo_attack.redaction import without_url_credentials
 
 
-class EvoAttackError(Exception):
+class EndsCall(Exception):
+    """What can end a call to the model. `unsent`: how many of its images never went out."""
+
+    unsent = 0
+
+
+class EvoAttackError(EndsCall):
     """A fault whose message names its cause. The command line prints it without a traceback."""
 
     def __init__(self, message: str = "") -> None:
@@ -49,7 +55,7 @@ class ModelError(EvoAttackError, RuntimeError):
     """The model failed while it was being asked."""
 
 
-class QueriesExhausted(Exception):
+class QueriesExhausted(EndsCall):
     """The next call to the model would pass `max_queries`."""
 
 

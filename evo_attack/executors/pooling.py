@@ -113,22 +113,25 @@ class _Pool(Executor):
         except (ModelError, torch.OutOfMemoryError, QueriesExhausted) as error:
             if len(batch) > 1:
                 self._most_that_fit = len(images) // 2
-            for runner, request in batch.items():
-                self._fail(runner, request, error, shared=len(batch) > 1)
+            sent = len(images) - getattr(error, "unsent", 0)
+            for (runner, request), size in zip(batch.items(), sizes, strict=True):
+                if len(batch) > 1:
+                    self._try_alone(runner, request, sent=min(max(sent, 0), size))
+                else:
+                    self._resume(runner, runner.throw, error)
+                sent -= size
         else:
             for runner, own in zip(batch, outputs.split(sizes), strict=True):
                 self._resume(runner, runner.switch, own)
 
-    def _fail(self, runner: greenlet, request: _Request, error: Exception, shared: bool) -> None:
-        """A job's oracle knows how to recover from a call of its own, so that is tried first."""
-        if shared:
-            try:
-                request.resend(len(request.images), "a failed call")
-                request.alone = True
-                return
-            except QueriesExhausted as exhausted:
-                error = exhausted
-        self._resume(runner, runner.throw, error)
+    def _try_alone(self, runner: greenlet, request: _Request, sent: int) -> None:
+        """After a shared call that failed: a job's oracle can recover from a call of its own."""
+        try:
+            request.resend(sent, "a failed call")
+            request.alone = True
+        except QueriesExhausted as exhausted:
+            exhausted.unsent = len(request.images) - sent
+            self._resume(runner, runner.throw, exhausted)
 
 
 @contextmanager

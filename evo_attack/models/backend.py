@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,43 @@ from evo_attack.errors import InputError
 
 Resend = Callable[[int, str], None]
 """Told how many images are about to be sent again, and why. It raises if they may not be."""
+
+
+class Abandoned(Exception):
+    """Another batch of the same call has failed for good."""
+
+
+class Dispatch:
+    """The images of one call, which are all counted before the first goes out.
+
+    If the call fails, those that never left are taken off the count again.
+    """
+
+    def __init__(self, count: int, resend: Resend | None = None) -> None:
+        self._unsent, self._resend = count, resend
+        self._is_closed, self._lock = False, Lock()
+
+    def send(self, count: int) -> None:
+        """So many go out now."""
+        with self._lock:
+            if self._is_closed:
+                raise Abandoned
+            self._unsent -= count
+
+    def repeat(self, count: int, cause: str) -> None:
+        """So many are to go out once more."""
+        with self._lock:
+            if self._is_closed:
+                raise Abandoned
+            if self._resend:
+                self._resend(count, cause)
+            self._unsent += count
+
+    def close(self) -> int:
+        """Let nothing more go out, and say how many images never did."""
+        with self._lock:
+            self._is_closed = True
+            return self._unsent
 
 
 class Backend(ABC):
@@ -27,10 +65,10 @@ class Backend(ABC):
     """Enough to keep it busy, and few enough that little is lost if the call fails."""
 
     def __call__(self, inputs: Any) -> Any:
-        return self.answer([self.converted(np.asarray(inputs))], lambda count, cause: None)[0][1]
+        return self.answer([self.converted(np.asarray(inputs))], Dispatch(len(inputs)))[0][1]
 
     @abstractmethod
-    def answer(self, batches: list[np.ndarray], resend: Resend) -> list[tuple[int, Any]]:
+    def answer(self, batches: list[np.ndarray], dispatch: Dispatch) -> list[tuple[int, Any]]:
         """In order, what was returned for each batch or part of one, and for how many images."""
 
     @abstractmethod

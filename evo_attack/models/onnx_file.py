@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from evo_attack.errors import InputError, import_extra, listed
-from evo_attack.models.backend import Backend, Resend, declared_sizes
+from evo_attack.models.backend import Backend, Dispatch, declared_sizes
 from evo_attack.models.layouts import as_declared
 
 _DTYPES = {"float": "float32", "double": "float64"}
@@ -39,8 +39,8 @@ class OnnxFile(Backend):
         if any(output.type.startswith("seq(map") for output in self._session.get_outputs()):
             self.class_names = self._keys_of_its_map()
 
-    def answer(self, batches: list[np.ndarray], resend: Resend) -> list[tuple[int, Any]]:
-        return [(len(batch), self._run(batch)) for batch in batches]
+    def answer(self, batches: list[np.ndarray], dispatch: Dispatch) -> list[tuple[int, Any]]:
+        return [(len(batch), self._run(batch, dispatch)) for batch in batches]
 
     def fingerprint(self) -> str:
         with self._path.open("rb") as file:
@@ -54,6 +54,7 @@ class OnnxFile(Backend):
         are_numbers = all(isinstance(key, int) and 0 <= key < 2**16 for key in keys)
         return list(map(str, range(max(keys) + 1) if are_numbers else keys))
 
-    def _run(self, batch: np.ndarray) -> Any:
+    def _run(self, batch: np.ndarray, dispatch: Dispatch) -> Any:
+        dispatch.send(len(batch))
         outputs = self._session.run(None, {self._input: as_declared(batch, self.sizes)})
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))

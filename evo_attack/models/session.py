@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from evo_attack.data.classes import Classes
 from evo_attack.data.image_format import shape_text
 from evo_attack.errors import (
+    EndsCall,
     EvoAttackError,
     InputError,
     ModelError,
     NoGradients,
-    QueriesExhausted,
     UnlistedClasses,
     described,
 )
-from evo_attack.models.backend import Backend, Resend
+from evo_attack.models.backend import Backend, Dispatch, Resend
 from evo_attack.models.borrowing import ModuleGuard
 from evo_attack.models.description import Description
 from evo_attack.models.devices import BatchSizes, choose_device
@@ -83,13 +83,16 @@ class Session:
         A `Backend` cuts them into batches itself, and reports what it sends again. Outputs
         that are not `of_classes` keep their shape.
         """
-        inputs = self._prepared(images)
+        inputs, dispatch = self._prepared(images), Dispatch(len(images), resend)
         try:
-            parts = self._forward(inputs, batch_size or len(images), resend)
-        except EvoAttackError, QueriesExhausted:
+            parts = self._forward(inputs, batch_size or len(images), dispatch)
+        except EndsCall as error:
+            error.unsent = dispatch.close()
             raise
         except Exception as error:
-            raise self._failure(images, error) from error
+            failure = self._failure(images, error)
+            failure.unsent = dispatch.close()
+            raise failure from error
         read = self.reader.table if of_classes else self.reader.any_tensor
         try:
             tables = [read(returned, count) for count, returned in parts]
@@ -151,7 +154,7 @@ class Session:
         )
 
     def _forward(
-        self, inputs: Tensor, batch_size: int, resend: Resend | None
+        self, inputs: Tensor, batch_size: int, dispatch: Dispatch
     ) -> list[tuple[int, Any]]:
         network = self.model.network
         if not isinstance(network, Backend):
@@ -160,10 +163,11 @@ class Session:
             inputs = inputs if self._dtype.is_floating_point else inputs.round()
             inputs = inputs.to(self.network_device, self._dtype)
             call = self._compiled or self._call
+            dispatch.send(len(inputs))
             return [(len(inputs), call(inputs.numpy() if self._takes_numpy else inputs))]
         array = network.converted(inputs.cpu().numpy())
         batches = [array[start : start + batch_size] for start in range(0, len(array), batch_size)]
-        return network.answer(batches, resend or (lambda count, cause: None))
+        return network.answer(batches, dispatch)
 
     def _prepared(self, images: Tensor) -> Tensor:
         # Always a fresh tensor: a network may change its input in place.

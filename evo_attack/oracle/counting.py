@@ -10,6 +10,7 @@ from torch import Tensor
 from evo_attack.data.image_format import Shape
 from evo_attack.data.jpeg import Jpeg
 from evo_attack.errors import (
+    EndsCall,
     ModelError,
     NoHead,
     QueriesExhausted,
@@ -307,7 +308,18 @@ class Oracle:
             batch = torch.cat([batch, batch[-1:].expand(padding, -1, -1, -1)])
         session = self._session
         score = session.uncompiled_scores if self._as_given and session.compiles else session.scores
-        return score(batch, self.batch_size, self._resend, self.reads_classes)[:count]
+        try:
+            return score(batch, self.batch_size, self._resend, self.reads_classes)[:count]
+        except EndsCall as error:
+            self._take_back(error.unsent, padding)
+            raise
+
+    def _take_back(self, unsent: int, padding: int) -> None:
+        """The images that a failed call never sent. Its padding was to go last."""
+        with self._resending:
+            self._sent -= unsent
+            self._overhead["padding"] -= min(padding, unsent)
+            self._recorder.count(self._sent)
 
     def _padding(self, count: int) -> int:
         return max(0, self._fewest - 1 - (count - 1) % self.batch_size)
@@ -324,7 +336,7 @@ class Oracle:
         self, batch: Tensor, start: int, through: Through | None, focus: Tensor | None
     ) -> Tensor | None:
         """One call to the model. None if it failed in a way that has now been put right."""
-        count = len(batch)
+        count, answered = len(batch), self.answered
         padding = self._padding(count)
         if count + padding > self._unsent:
             raise QueriesExhausted
@@ -338,7 +350,8 @@ class Oracle:
             error.sent += self._sent - count - padding
             raise
         except (ModelError, torch.OutOfMemoryError) as error:
-            self._recover(error, count)
+            cause = self._recover(error, count)
+            self._overhead[cause] += self.answered - answered
             return None
         kept: Tensor | None = outputs
         outputs = self._as_rows(outputs)
@@ -359,8 +372,8 @@ class Oracle:
         self._output_shape = list(outputs.shape[1:])
         return outputs.reshape(len(outputs), -1)
 
-    def _recover(self, error: Exception, count: int) -> None:
-        """Shrink the batch or drop an optimisation after a failed call, or else raise the error."""
+    def _recover(self, error: Exception, count: int) -> str:
+        """Shrink the batch or drop an optimisation and name the cause, or else raise the error."""
         cause: str | None
         if self._session.model.remote:
             cause = None
@@ -372,4 +385,4 @@ class Oracle:
             cause = self._session.fall_back(error, self._may_leave_device)
         if cause is None:
             raise error
-        self._overhead[cause] += count
+        return cause

@@ -110,6 +110,21 @@ def test_a_spoiled_reply_ends_the_run_and_keeps_what_was_finished(
     assert RunFolder(tmp_path).record()["state"] == "interrupted"
 
 
+@pytest.mark.parametrize(("batch_size", "most"), [(1, None), (12, 2)])
+def test_images_that_a_failed_call_never_sent_are_not_counted(batch_size, most, tmp_path):
+    def refuse_midway(server, record):
+        return server.received > 30 and (403, {"error": "The quota is used up."})
+
+    with FakeServer(tamper=refuse_midway, most=most) as server:
+        model = ea.load_model(server.url(), protocol="v2-json", in_flight=2, **QUICK)
+        with pytest.raises(ea.ModelError, match="quota"):
+            attack(model, batch_size=batch_size, out=tmp_path)
+        server.tamper = None
+        result = attack(model, batch_size=batch_size, out=tmp_path)
+    assert result.summary()["total_queries"] == server.received
+    assert same_results(result, attack(Linear()))
+
+
 def test_retry_after_is_read_as_seconds_or_as_a_date():
     assert http._wait(Message(headers={"retry-after": "7"})) == 7
     assert http._wait(Message(headers={"retry-after": formatdate(0, usegmt=True)})) < -1e9

@@ -170,8 +170,7 @@ def test_threats_that_jpeg_rules_out_are_named():
         model = ea.load_model(server.url(), protocol="image", send="jpeg", rate=9999, class_names=4)
         audit = ea.audit(model, IMAGES[:2], max_queries=500, surrogate=None)
     assert set(audit.least) == {"linf", "l2"}
-    # It refuses the check's other size, and the second image of that call may then stay unsent.
-    assert audit.summary()["total_queries"] - len(server.requests) in (0, 1)
+    assert audit.summary()["total_queries"] == len(server.requests)
     assert "threats_left_out" in audit.summary()["finding_codes"]
 
 

@@ -4,7 +4,6 @@ import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from threading import Event
 from typing import Any
 
 import jmespath
@@ -12,7 +11,7 @@ import numpy as np
 
 from evo_attack.data.image_format import Shape
 from evo_attack.errors import InputError, ModelError, described
-from evo_attack.models.backend import Backend, Resend
+from evo_attack.models.backend import Abandoned, Backend, Dispatch
 from evo_attack.models.batches import abridged, plain
 from evo_attack.models.model import Model
 from evo_attack.models.remote.connection import Message, NotJson, Refusal
@@ -38,10 +37,6 @@ _SHOWN_BY = {
     "mlflow": r"/invocations$",
     "image": r"/predictions/|\.huggingface\.(co|cloud)(/|$)",
 }
-
-
-class _Abandoned(Exception):
-    """Another request of the same call has failed for good."""
 
 
 class Server(Backend):
@@ -70,21 +65,14 @@ class Server(Backend):
     def scrubbed(self, message: str) -> str:
         return self._connection.credentials.scrubbed(message)
 
-    def answer(self, batches: list[np.ndarray], resend: Resend) -> list[tuple[int, Any]]:
-        failed = Event()
-
-        def resend_unless_failed(count: int, cause: str) -> None:
-            if failed.is_set():
-                raise _Abandoned
-            resend(count, cause)
-
+    def answer(self, batches: list[np.ndarray], dispatch: Dispatch) -> list[tuple[int, Any]]:
         def ask(batch: np.ndarray) -> list[tuple[int, Any]]:
             try:
-                return [] if failed.is_set() else self._ask(batch, resend_unless_failed)
-            except _Abandoned:
+                return self._ask(batch, dispatch)
+            except Abandoned:
                 return []
             except BaseException:
-                failed.set()
+                dispatch.close()
                 raise
 
         # The first request goes alone, since it settles which form the server takes.
@@ -94,23 +82,26 @@ class Server(Backend):
         try:
             return answers + [part for parts in pool.map(ask, batches[alone:]) for part in parts]
         finally:
-            failed.set()
+            dispatch.close()
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(self, batch: np.ndarray, resend: Resend) -> list[tuple[int, Any]]:
+    def _ask(self, batch: np.ndarray, dispatch: Dispatch) -> list[tuple[int, Any]]:
         protocol, count = self._protocol, len(batch)
         if count > (most := self.most_per_call or count):
             pieces = (batch[start : start + most] for start in range(0, count, most))
-            return [part for piece in pieces for part in self._ask(piece, resend)]
+            return [part for piece in pieces for part in self._ask(piece, dispatch)]
+
+        def before_retry() -> None:
+            dispatch.repeat(count, "retries")
+            dispatch.send(count)
+
         request = protocol.encode(batch)
+        dispatch.send(count)
         try:
-            reply = self._connection.request(
-                protocol.path, request, lambda: resend(count, "retries")
-            )
-            decoded = self._decoded(reply)
+            decoded = self._decoded(self._connection.request(protocol.path, request, before_retry))
         except Refusal as refusal:
-            resend(count, self._remedy(refusal, request, batch))
-            return self._ask(batch, resend)
+            dispatch.repeat(count, self._remedy(refusal, request, batch))
+            return self._ask(batch, dispatch)
         if self._answered and decoded.version != self._version:
             versions = f"{self._version!r:.40} to {decoded.version!r:.40}"
             raise ModelError(
