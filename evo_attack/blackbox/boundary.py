@@ -17,7 +17,7 @@ from torch import Tensor
 from evo_attack.blackbox.opening import Norm, Opening, euclidean, largest, waves_of
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.evolve.operators import integers, normal, offspring_count, pick, uniform
+from evo_attack.evolve.operators import answered, integers, normal, offspring_count, pick, uniform
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.choices import Choices
@@ -188,7 +188,7 @@ class BoundarySearch(AttackSearch):
         opening, fooled = self.opening, fitness > 0
         changes = self.children.flatten(2).float().sub_(self.originals.flatten(1)[:, None])
         sizes = self.sizes(genes, changes)
-        moved = fitness.isfinite() & ~(self.open | self.pressing)[:, :, 0]
+        moved = answered(fitness) & ~(self.open | self.pressing)[:, :, 0]
         self._learn_normal(changes - self.change, fooled, moved)
         gains = (opening.radius / sizes).log_()[:, :, 0].nan_to_num_(0, 0).clamp_(min=0)
         self.choices.learn(gains.mul_(fooled & moved), moved)
@@ -197,7 +197,7 @@ class BoundarySearch(AttackSearch):
         if self.guide:
             credited = gains * (1 + GUIDED_BONUS * self.guide.guided)
             self.guide.learn(credited, moved, favouring_blind=False)
-        rivals = (self.open & ~opening.closing & ~opening.lost)[:, :, 0] & fitness.isfinite()
+        rivals = (self.open & ~opening.closing & ~opening.lost)[:, :, 0] & answered(fitness)
         moved = moved & ~self.guided[:, :, 0]
         self.strokes.learn(self.drawn, fooled.float(), moved | rivals)
         best = sizes[:, :, 0].where(fooled, torch.inf).argmin(1, keepdim=True)

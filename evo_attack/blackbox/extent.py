@@ -13,6 +13,7 @@ from torch import Tensor
 
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
+from evo_attack.evolve.operators import answered
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.proposals.choices import Choices
 from evo_attack.proposals.gradient_prior import GradientPrior
@@ -107,7 +108,7 @@ class ShrinkingExtent(AttackSearch):
         return painted.round_().byte().view_as(images)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        fooled, moved, extent = fitness > 0, fitness.isfinite() & self.moving, self.tried
+        fooled, moved, extent = fitness > 0, answered(fitness) & self.moving, self.tried
         self.keep(fooled, moved)
         gains = (self.extent / extent).log_().nan_to_num_(0, 0).mul_(fooled & moved)
         self.choices.learn(gains, moved)

@@ -10,10 +10,11 @@ from torch import Tensor
 from evo_attack.blackbox.guided_steps import GuidedSteps
 from evo_attack.criteria import Goal
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
-from evo_attack.evolve.operators import offspring_count, pick_or_keep
+from evo_attack.evolve.operators import answered, offspring_count, pick_or_keep
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.condensing import FEW_CLASSES
 from evo_attack.proposals.choices import Choices
+from evo_attack.proposals.rounds import LONGEST_ROUND
 from evo_attack.proposals.slopes import Slopes
 from evo_attack.proposals.strokes import Strokes
 
@@ -36,7 +37,7 @@ class GuidedNoise(AttackSearch):
         parent: The best image since the last restart, of this `fitness`.
         to_beat: That fitness, or minus infinity where any child is to replace the parent.
         bound: (searches,) in the threat's units. It is at most the `ceiling`, the evaluator's.
-        age: The queries since the last restart.
+        age: The queries since the last restart. The host knows it to be `least_age` or more.
         next_check: The age at which a search must have gained on its `milestone`.
     """
 
@@ -56,14 +57,16 @@ class GuidedNoise(AttackSearch):
             evaluator.measure = Goal.loss
         self.originals = self.parent = evaluator.originals
         self.strokes = Strokes(self.searches, self.shape, self.generator, mask=evaluator.mask)
-        self.choices = Choices(self.searches, self.settings, self.generator)
+        self.choices = Choices(
+            self.searches, self.settings, self.generator, longest_round=LONGEST_ROUND
+        )
         self.slopes, self.bound = Slopes(self.originals), evaluator.bound.float()
         self.ceiling = self.bound
         if evaluator.shrink:
             self.bound = self.bound.clamp(max=FIRST_LEVELS * self.one_level)
         self.clean = self.fitness = self.milestone = evaluator.clean_fitness()
         self.to_beat = torch.full_like(self.clean, -torch.inf)
-        self.age, self.queries = torch.zeros_like(self.clean), 0
+        self.age, self.least_age, self.queries = torch.zeros_like(self.clean), 0, 0
         self.next_check = self.age + FIRST_CHECK
         self.steps = GuidedSteps(evaluator, type(self).followed) if evaluator.surrogates else None
         self.per_search += ("steps",) if self.steps else ()
@@ -133,10 +136,10 @@ class GuidedNoise(AttackSearch):
         return self.evaluator.evaluate(genes, self.toolbox.render, asked=self.children)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        offspring, known = fitness.shape[1], fitness.isfinite()
+        offspring, known = fitness.shape[1], answered(fitness)
         changes = (fitness - self.fitness[:, None]).nan_to_num_(0, 0, 0)
         steps = self.children.flatten(2).float().sub_(self.parent.flatten(1)[:, None].float())
-        fade = 1 - FADE * FADE_HALF_LIFE / (self.age + FADE_HALF_LIFE)
+        fade = (self.age + (1 - FADE) * FADE_HALF_LIFE).div_(self.age + FADE_HALF_LIFE)
         fade = fade.pow_(offspring) if offspring > 1 else fade
         self.slopes.mean.mul_(fade.view(-1, 1, 1, 1))
         # Steps along a surrogate's gradients would mislead the estimate about frequencies.
@@ -160,7 +163,7 @@ class GuidedNoise(AttackSearch):
         self.fitness = best_fitness.where(wins, self.fitness)
         self.to_beat = self.to_beat.maximum(best_fitness)
         self.age += ageing
-        self.queries += ageing
+        self.least_age, self.queries = self.least_age + ageing, self.queries + ageing
         if self.queries % FIRST_CHECK < ageing:
             self._restart_where_stalled()
 
@@ -176,4 +179,4 @@ class GuidedNoise(AttackSearch):
         self.to_beat = self.to_beat.masked_fill(stalled, -torch.inf)
         self.milestone = self.fitness.where(due, self.milestone)
         self.next_check = (self.next_check * (1 + due)).masked_fill_(stalled, FIRST_CHECK)
-        self.age.masked_fill_(stalled, 0)
+        self.age, self.least_age = self.age.masked_fill_(stalled, 0), 0

@@ -53,7 +53,8 @@ class BumpsAndSlopes(GuidedNoise):
         strokes = self.toolbox.mutate(settings.shape[1])
         sides = settings[:, :, :1] * (1 + self.age.view(-1, 1, 1) / SIDE_HALF_LIFE).rsqrt_()
         strokes[:, :, SIZE].mul_(sides).round_().clamp_(min=1)
-        strokes[:, :, FLIPS].mul_(self.age[:, None] > 0)
+        if self.least_age == 0:
+            strokes[:, :, FLIPS].mul_(self.age[:, None] > 0)
         return torch.cat([strokes, settings], 2)
 
     @staticmethod

@@ -53,10 +53,12 @@ class SignedNoise(GuidedNoise):
         strokes = self.toolbox.mutate(settings.shape[1], area=FIRST_AREA, flips=FLIP_SHARE)
         age = self.age.view(-1, 1, 1)
         sides = settings[:, :, :1] * (1 + age / AREA_HALF_LIFE).pow_(-AREA_EXPONENT / 2)
-        starting = age < WHOLE_STROKES
-        strokes[:, :, SIZE].mul_(sides).round_().clamp_(min=1).masked_fill_(starting, math.inf)
-        strokes[:, :, FLIPS, None].masked_fill_(starting, 0)
-        settings[:, :, 1:2].masked_fill_(starting, CERTAIN)
+        strokes[:, :, SIZE].mul_(sides).round_().clamp_(min=1)
+        if self.least_age < WHOLE_STROKES:
+            starting = age < WHOLE_STROKES
+            strokes[:, :, SIZE].masked_fill_(starting, math.inf)
+            strokes[:, :, FLIPS, None].masked_fill_(starting, 0)
+            settings[:, :, 1:2].masked_fill_(starting, CERTAIN)
         return torch.cat([strokes, settings], 2)
 
     def rewards(self, changes: Tensor, surprises: Tensor) -> Tensor:

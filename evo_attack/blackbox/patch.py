@@ -27,8 +27,8 @@ CENTRE_WEIGHT = 3.0
 NUDGE = 0.3
 PATIENCE, LEAST_PATIENCE, LEAST_PROGRESS = 6, 96, 0.05
 """Within so many queries for each of its pixels, a patch must gain this share of the way left."""
-PLACE = slice(-2, None)
-"""The columns that genes have beyond those of a stroke."""
+CANVAS, PLACE = -3, slice(-2, None)
+"""The columns that genes have beyond those of a stroke. The first is a row of `canvases`."""
 
 
 def covered(images: Tensor, size: int, places: Tensor, sides: Tensor | None = None) -> Tensor:
@@ -38,11 +38,12 @@ def covered(images: Tensor, size: int, places: Tensor, sides: Tensor | None = No
     """
     count, channels, height, width = images.shape
     side, steps = size if sides is None else sides, torch.arange(size, device=images.device)
+    places = places.clamp(0, 1 - 1e-6)
     rows, columns = (
-        ((places[:, axis, None].clamp(0, 1 - 1e-6) * (length - side + 1)).long() + steps) % length
+        ((places[:, axis, None] * (length - side + 1)).long() + steps) % length
         for axis, length in enumerate((height, width))
     )
-    positions = (rows[:, :, None] * width + columns[:, None]).view(count, 1, -1)
+    positions = columns[:, None].add(rows[:, :, None], alpha=width).view(count, 1, -1)
     return positions.expand(-1, channels, -1)
 
 
@@ -85,6 +86,9 @@ class MovingPatch(StrokesAndMoves):
 
     Small strokes add up almost linearly, so a large generation's good strokes are all kept. Its
     first child is then the parent itself, whose fitness nobody has seen yet.
+
+    Attributes:
+        canvases: The signs of the latest children, search by search.
     """
 
     per_search: tuple[str, ...] = (
@@ -129,14 +133,19 @@ class MovingPatch(StrokesAndMoves):
         if self.moving:
             places = self.toolbox.move(self.place, strokes.shape[1])
             self.moves_owed -= 1
-            strokes[:, :, HEIGHT] = 0
             if strokes.shape[1] > 1:
                 places[:, 0] = self.place
         if self.prior:
             places = self._consult(self.prior, places)
         if self.evaluator.shrink:
             places = self._follow_bound(strokes, places)
-        return torch.cat([strokes, places], 2)
+        rows, self.canvases = strokes[:, :, OWNER, None], self.signs
+        if not self.moving:
+            parents = self.signs[:, None].expand(-1, strokes.shape[1], -1, -1, -1).flatten(0, 1)
+            self.canvases = self._painted(parents, strokes.flatten(0, 1))
+            if strokes.shape[1] > 1:
+                rows = torch.arange(len(parents), device=rows.device).view_as(rows)
+        return torch.cat([strokes, rows, places], 2)
 
     def _consult(self, prior: GradientPrior, places: Tensor) -> Tensor:
         """In a guided generation, strokes paint the signs of the gradient under the patch.
@@ -185,9 +194,8 @@ class MovingPatch(StrokesAndMoves):
         return strokes
 
     def render(self, images: Tensor, genes: Tensor) -> Tensor:
-        owners = genes[:, OWNER].long()
-        signs = self._painted(self.signs.index_select(0, owners), genes)
-        sides = self.side[owners, None] if self.evaluator.shrink else None
+        signs = self.canvases.index_select(0, genes[:, CANVAS].long())
+        sides = self.side[genes[:, OWNER].long(), None] if self.evaluator.shrink else None
         return stamp(images, signs, genes[:, PLACE], sides)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
@@ -207,9 +215,9 @@ class MovingPatch(StrokesAndMoves):
         offspring = genes.shape[1]
         if offspring > 1:
             self.fitness = fitness[:, 0]
-        change = (fitness - self.fitness[:, None]).where(fitness.isfinite(), -torch.inf)
+        change = (fitness - self.fitness[:, None]).nan_to_num_(-torch.inf, torch.inf, -torch.inf)
         if self.queries:
-            known = change.isfinite() & (genes[:, :, HEIGHT] > 0)
+            known = (change.abs() < torch.inf) & (genes[:, :, HEIGHT] > 0)
             if self.prior:
                 self.prior.learn(change.nan_to_num(0, 0, 0).clamp_(min=0), known)
                 known = known & ~self.prior.guided
@@ -225,9 +233,9 @@ class MovingPatch(StrokesAndMoves):
             kept = (fitness - self.clean[:, None]).abs() >= (self.fitness - self.clean)[:, None]
             self.fitness = self.fitness.masked_fill(kept[:, 0], -torch.inf)
         self.place = genes[:, 0, PLACE].where(kept[:, :1], self.place)
-        parents = self.signs
+        parents, children = self.signs, pick(self.canvases.unflatten(0, genes.shape[:2]), best)
         for rank in reversed(range(best.shape[1])):
-            after = self._painted(parents, pick(genes, best[:, rank]))
+            after = children[:, rank]
             # The other strokes stay where this one changes nothing.
             self.signs = after.where(
                 (after != parents) & kept[:, rank, None, None, None], self.signs

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from evo_attack.evolve.attack_evaluator import AttackEvaluator
 from evo_attack.evolve.deap_adapters import StockOperator
-from evo_attack.evolve.operators import normal, offspring_count, pick
+from evo_attack.evolve.operators import answered, normal, offspring_count, pick
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.evolve.toolbox import Operators
 from evo_attack.proposals.gain_map import GainMap
@@ -70,7 +70,7 @@ class _Guided(AttackSearch):
         self.largest_change = self.largest_change.maximum(change.abs().amax(1))
         self.queries += fitness.shape[1]
         if self.prior:
-            self.prior.learn(change.clamp(min=0), fitness.isfinite())
+            self.prior.learn(change.clamp(min=0), answered(fitness))
         return change
 
 
@@ -132,7 +132,7 @@ class OnePixel(_Guided):
         return self.evaluator.evaluate(genes, self.toolbox.render, wanted)
 
     def update(self, genes: Tensor, fitness: Tensor) -> None:
-        genes, known = genes[:, :, 0], fitness.isfinite()
+        genes, known = genes[:, :, 0], answered(fitness)
         if self.past_corners:
             genes, known = genes % self.corner_genes, known & (genes < self.corner_genes)
         self.map.learn(genes, self._change(fitness, self.clean), known)
@@ -218,7 +218,7 @@ class FewPixels(_Guided):
     def update(self, genes: Tensor, fitness: Tensor) -> None:
         starting = self.queries < self.first_draws
         change = self._change(fitness, self.clean if starting else self.fitness)
-        swapped = ((genes != self.parent[:, None]) | starting) & fitness.isfinite()[:, :, None]
+        swapped = ((genes != self.parent[:, None]) | starting) & answered(fitness)[:, :, None]
         swaps = swapped.sum(2).clamp(min=1)
         # A new gene gained the change, plus the worth of the pixel that it replaced.
         given_up = 0 if starting else (swapped * self.values[:, None]).sum(2)

@@ -57,6 +57,11 @@ def gaussian_kernel(side: int, reach: float, device: torch.device) -> Tensor:
     return (-exponents).exp().where(exponents < 12, 0)
 
 
+def answered(fitness: Tensor) -> Tensor:
+    """Which children got an answer. `isfinite` takes four operations to say the same."""
+    return fitness > -torch.inf
+
+
 def pick(offspring: Tensor, chosen: Tensor) -> Tensor:
     """For each search, its offspring at `chosen`: (searches,) or (searches, count)."""
     searches, count = offspring.shape[:2]

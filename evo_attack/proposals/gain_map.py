@@ -24,6 +24,7 @@ COLOUR_DECAY = 1.2
 """Per channel in which two corners differ."""
 PSEUDO_COUNT = 0.2
 """The weight, in answers, of the belief that a gene gains nothing."""
+LEAST_GAIN = 1e-12
 
 
 class GainMap(PerSearch):
@@ -31,6 +32,9 @@ class GainMap(PerSearch):
 
     A gene is `corner * H * W + position`. The kernels are separable, so one batched matrix
     product spreads a whole generation's answers.
+
+    Attributes:
+        typical_gain: (searches,) the root mean square of the gains; never zero.
     """
 
     per_search = (
@@ -42,6 +46,7 @@ class GainMap(PerSearch):
         "visits",
         "squares",
         "answers",
+        "typical_gain",
     )
 
     def __init__(self, images: Tensor, generator: Generator, mask: Tensor | None) -> None:
@@ -59,6 +64,7 @@ class GainMap(PerSearch):
         self.coverage = torch.zeros_like(self.sensitivity)
         self.visits = torch.zeros(count, self.positions, device=device)
         self.squares, self.answers = torch.zeros(2, count, device=device)
+        self.typical_gain = self.squares + LEAST_GAIN
 
         scale = math.sqrt(math.sqrt(self.positions) / 32)
         sides = (self.height, self.width)
@@ -69,11 +75,6 @@ class GainMap(PerSearch):
         self._off_centre = (down[:, None] + across).flatten()
         on_border = (down[:, None].maximum(across) == 1).flatten()
         self._sweep_order = 50 * self._off_centre.where(on_border, -self._off_centre)
-
-    @property
-    def typical_gain(self) -> Tensor:
-        """(searches,) the root mean square of the gains; never zero."""
-        return (self.squares / self.answers.clamp(min=1e-6)).sqrt().clamp(min=1e-12)
 
     def draw(
         self,
@@ -128,8 +129,9 @@ class GainMap(PerSearch):
         down, across = self._wide[0][rows].mT, self._wide[1][columns]
         self.sensitivity.baddbmm_(down, across * gains.abs(), beta=fade)
         self.coverage.baddbmm_(down, across * weights, beta=fade)
-        self.squares = fade * self.squares + gains.square().sum((1, 2))
-        self.answers = fade * self.answers + weights.sum((1, 2))
+        self.squares = gains.square().sum((1, 2)).add_(self.squares, alpha=fade)
+        self.answers = weights.sum((1, 2)).add_(self.answers, alpha=fade)
+        self.typical_gain = (self.squares / self.answers.clamp(min=1e-6)).sqrt_().clamp_(LEAST_GAIN)
 
     def forbid(self, genes: Tensor) -> None:
         self.contrast.flatten(1).scatter_(1, genes, -torch.inf)

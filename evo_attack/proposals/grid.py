@@ -39,14 +39,14 @@ def onto_sphere(images: Tensor, directions: Tensor, eps: Tensor | float, rounds:
     def on_the_grid(scale: Tensor) -> Tensor:
         return torch.mul(change, scale, out=tried).round_().clamp_(darkest, brightest)
 
-    scale = torch.ones_like(pixels[:, :1])
+    scale, aim = torch.ones_like(pixels[:, :1]), 0.998 * radius
     fitting, too_long = scale / 8, scale * 8
-    for _ in range(rounds):
+    for left in reversed(range(rounds)):
         length = on_the_grid(scale).norm(dim=1, keepdim=True)
-        fits = length <= radius
-        fitting, too_long = scale.where(fits, fitting), too_long.where(fits, scale)
-        # Length is proportional to scale, unless most values are below one level: then bisect.
-        scale = scale * (0.998 * radius) / length
-        scale = scale.where((scale > fitting) & (scale < too_long), (fitting * too_long).sqrt())
+        fitting = scale.where(fits := length <= radius, fitting)
+        if left:
+            too_long, scale = too_long.where(fits, scale), scale * aim / length
+            # Length is proportional to scale, unless most values are below one level: then bisect.
+            scale = scale.where((scale > fitting) & (scale < too_long), (fitting * too_long).sqrt())
     # Rounding at most doubles a value, so the first `fitting`, never tried, fits too.
     return on_the_grid(fitting).add_(pixels).to(torch.uint8).view_as(images)

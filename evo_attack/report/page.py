@@ -1,11 +1,12 @@
 """Any finished run folder as one HTML page that needs nothing else."""
 
 from dataclasses import replace
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from evo_attack.errors import InputError, described
 from evo_attack.report.attack_chapter import attack_chapter, attack_seeds_chapter
@@ -28,16 +29,21 @@ _CHAPTERS = {
 }
 
 
-def write_report(folder: RunFolder) -> Path:
+@cache
+def _template() -> Template:
     environment = Environment(
         loader=PackageLoader("evo_attack", "report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
     )
+    return environment.get_template("page.html")
+
+
+def write_report(folder: RunFolder) -> Path:
     record, path = folder.record(), folder.file("report.html")
     try:
-        page = environment.get_template("page.html").render(
+        page = _template().render(
             chapters=_chapters(folder), record=record, next_number=count().__next__
         )
         path.write_text(page, encoding="utf-8", errors="replace")
