@@ -17,8 +17,11 @@ LEAST_INFORMATIVE = 8
 """Answers, below which a search by queries has not begun."""
 DOUBLINGS_AHEAD = 2
 """A search by labels is not over if, at its pace, doubling the budget so often would be enough."""
-EARLY_PACE = 60
-"""A short search may stall by chance, so its pace is taken as at least 1 + this / budget."""
+EARLY_PACE = 120
+"""A short search may stall by chance, so its pace is taken as at least 1 + this / budget.
+
+At 60, a linear model was called robust on 4% of the images that four fifths of the bound fool.
+"""
 
 Rule = tuple[Tensor, Status, Detail]
 

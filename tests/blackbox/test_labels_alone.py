@@ -139,6 +139,14 @@ def test_a_search_that_is_still_closing_in_calls_nothing_robust():
     assert late.has_status(ea.Status.BUDGET_SPENT)[least > 0.2].all() and (least > 0.2).any()
 
 
+@pytest.mark.parametrize("budget", [60, 120])
+def test_a_short_search_that_stalls_by_chance_calls_nothing_robust(budget):
+    network = Linear(classes=2)
+    weak = IMAGES[least_levels(network, 2) / 255 < 0.12].repeat(20, 1, 1, 1)
+    result = ea.attack(labels_of(network), weak, None, ea.L2(0.15), budget, unit_size=110)
+    assert not result.success.all() and result.summary()["robust"] == 0
+
+
 def test_distance_within_is_what_the_model_was_sent(tmp_path):
     network, sent = Linear(), []
     network.register_forward_pre_hook(lambda _, x: sent.extend((x[0] * 255).round().byte()))
