@@ -14,7 +14,6 @@ from evo_attack.evolve.operators import answered, offspring_count, pick_or_keep
 from evo_attack.evolve.search import AttackSearch
 from evo_attack.oracle.condensing import FEW_CLASSES
 from evo_attack.proposals.choices import Choices
-from evo_attack.proposals.rounds import LONGEST_ROUND
 from evo_attack.proposals.slopes import Slopes
 from evo_attack.proposals.strokes import Strokes
 
@@ -57,9 +56,7 @@ class GuidedNoise(AttackSearch):
             evaluator.measure = Goal.loss
         self.originals = self.parent = evaluator.originals
         self.strokes = Strokes(self.searches, self.shape, self.generator, mask=evaluator.mask)
-        self.choices = Choices(
-            self.searches, self.settings, self.generator, longest_round=LONGEST_ROUND
-        )
+        self.choices = Choices(self.searches, self.settings, self.generator)
         self.slopes, self.bound = Slopes(self.originals), evaluator.bound.float()
         self.ceiling = self.bound
         if evaluator.shrink:
@@ -139,7 +136,7 @@ class GuidedNoise(AttackSearch):
         offspring, known = fitness.shape[1], answered(fitness)
         changes = (fitness - self.fitness[:, None]).nan_to_num_(0, 0, 0)
         steps = self.children.flatten(2).float().sub_(self.parent.flatten(1)[:, None].float())
-        fade = (self.age + (1 - FADE) * FADE_HALF_LIFE).div_(self.age + FADE_HALF_LIFE)
+        fade = 1 - FADE * FADE_HALF_LIFE / (self.age + FADE_HALF_LIFE)
         fade = fade.pow_(offspring) if offspring > 1 else fade
         self.slopes.mean.mul_(fade.view(-1, 1, 1, 1))
         # Steps along a surrogate's gradients would mislead the estimate about frequencies.

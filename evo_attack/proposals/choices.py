@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from evo_attack.evolve.operators import uniform, weighted_draw
-from evo_attack.proposals.rounds import InRounds
+from evo_attack.evolve.search import PerSearch
 
 PSEUDO_COUNT = 3
 POOLED_WEIGHT = 30
@@ -17,7 +17,7 @@ EXPONENT, LEAST_ODDS = 3, 0.03
 MOST_REWARD = 8
 
 
-class Choices(InRounds):
+class Choices(PerSearch):
     """Several settings of a move, each drawn from its few values by what those have gained.
 
     Attributes:
@@ -33,9 +33,7 @@ class Choices(InRounds):
         values: Sequence[Sequence[float]],
         generator: Generator,
         memory: int = OWN_MEMORY,
-        longest_round: int = 1,
     ) -> None:
-        super().__init__(longest_round)
         self.generator, self._memory, device = generator, memory, generator.device
         self._values = torch.tensor(values, dtype=torch.float32, device=device)
         self._one_hot = torch.eye(len(values[0]), device=device)
@@ -45,31 +43,24 @@ class Choices(InRounds):
 
     def draw(self, count: int) -> Tensor:
         """(searches, count, settings)."""
-        self._drawn = self._next(count, self._draw_places)
-        return self._values[None].expand(len(self.own), -1, -1).gather(2, self._drawn.mT).mT
-
-    def _draw_places(self, count: int) -> Tensor:
         rewards, answers = self.own.unbind(1)
         prior = _relative(torch.div(*self._pooled))
         means = rewards.add(prior, alpha=POOLED_WEIGHT).div_(answers + POOLED_WEIGHT)
         odds = _relative(means).pow_(EXPONENT).add_(LEAST_ODDS)
-        return weighted_draw(odds, uniform(self.generator, *odds.shape[:2], count)).mT
+        self._drawn = weighted_draw(odds, uniform(self.generator, *odds.shape[:2], count))
+        return self._values.expand_as(odds).gather(2, self._drawn).mT
 
     def learn(self, gains: Tensor, known: Tensor) -> None:
         """For the latest draw: (searches, count) gains of any scale, and 0 where not `known`."""
-        self._note(self._drawn, gains, known)
-
-    def _learn_round(self, generations: int, /, *lessons: Tensor) -> None:
-        places, gains, known = lessons
         count, mean = gains.shape[1], gains.mean(1, keepdim=True)
-        rate = 1 - (1 - min(0.05 * count / generations, 0.2)) ** generations
+        rate = min(0.05 * count, 0.2)
         self.usual_gain = self.usual_gain.lerp(mean, rate).where(self.usual_gain > 0, mean)
         rewards = (gains / self.usual_gain).nan_to_num_(0).clamp_(max=MOST_REWARD)
-        drawn = self._one_hot[places].flatten(2)
-        sums = (torch.stack([rewards, known], 1) @ drawn).view_as(self.own)
-        self.own = sums.add(self.own, alpha=(1 - 1 / self._memory) ** count)
-        fade = max(0.97**generations, 1 - gains.numel() / POOLED_MEMORY)
-        self._pooled = sums.sum(0).add_(self._pooled, alpha=fade)
+        drawn = self._one_hot[self._drawn.mT].flatten(2)
+        lessons = (torch.stack([rewards, known], 1) @ drawn).view_as(self.own)
+        self.own = lessons.add(self.own, alpha=(1 - 1 / self._memory) ** count)
+        fade = max(0.97, 1 - gains.numel() / POOLED_MEMORY)
+        self._pooled = lessons.sum(0).add_(self._pooled, alpha=fade)
 
     def state(self) -> dict[str, Tensor]:
         return {"own": self.own, "usual_gain": self.usual_gain, "pooled": self._pooled}

@@ -15,8 +15,8 @@ from torch import Generator, Tensor
 from evo_attack.data.image_format import Shape
 from evo_attack.evolve.deap_adapters import StockOperator
 from evo_attack.evolve.operators import integers, normal, uniform, weighted_draw
+from evo_attack.evolve.search import PerSearch
 from evo_attack.proposals.places import Places
-from evo_attack.proposals.rounds import InRounds
 
 BAND_EDGES = (0, 0.015, 0.03, 0.06, 0.14, 0.25, 0.38, 0.55, 0.7)
 """Cycles per pixel. The last band is a chequerboard."""
@@ -32,7 +32,7 @@ OWNER, ROW, COLUMN, HEIGHT, WIDTH, DOWN, ACROSS, INVERTED, TEXTURE, PHASE, FLIPS
 CENTRE, SIZE, FREQUENCY = (slice(first, first + 2) for first in (ROW, HEIGHT, DOWN))
 
 
-class Strokes(InRounds):
+class Strokes(PerSearch):
     per_search: tuple[str, ...] = ("places", "sums")
 
     def __init__(
@@ -43,7 +43,6 @@ class Strokes(InRounds):
         centre_weight: float = 1.2,
         mask: Tensor | None = None,
     ) -> None:
-        super().__init__()
         self.channels, self.height, self.width = shape
         self.generator, device = generator, generator.device
         self.places = Places(searches, shape[1:], generator, centre_weight, mask)
@@ -63,28 +62,22 @@ class Strokes(InRounds):
         # Rewards and their number: by texture, and by search.
         self._tallies = torch.zeros(2, len(self._stock), device=device)
         self.sums = torch.zeros(searches, 1, 2, device=device)
-        self._owners = torch.arange(searches, device=device).float().view(-1, 1, 1)
-        self._likely_slopes: Tensor | None = None
 
     def draw(self, brood: int, area: float, flips: float = 0) -> Tensor:
         """(searches, brood, 11) strokes of about `area`, a share of what may change.
 
         A share `flips` of them inverts what is there in place of painting a texture.
         """
-        owners = self._owners[: len(self.sums)].expand(-1, brood, 1)
-        strokes = torch.cat([owners, self._next(brood, self._draw_unsized)], 2)
-        strokes[:, :, FLIPS].lt_(flips)
-        strokes[:, :, SIZE].mul_(math.sqrt(area * self.height * self.width)).round_().clamp_(min=1)
-        return strokes
-
-    def _draw_unsized(self, count: int) -> Tensor:
-        """All columns but the owner, with a uniform number for whether each flips."""
-        texture, wave, phase, flip = uniform(self.generator, 4, len(self.sums), count, 1)
+        searches, device = len(self.sums), self.generator.device
+        texture, wave, phase, flip = uniform(self.generator, 4, searches, brood, 1)
         odds = torch.div(*(self._tallies + 3)).pow_(EXPONENT).add_(0.01)
         waves = self._stock[weighted_draw(odds, texture), (wave * STOCK).long()][:, :, 0]
+        owner = torch.arange(searches, device=device).view(-1, 1, 1).expand_as(phase)
+        strokes = torch.cat([owner, self.places.draw(brood), waves, phase, flip.lt_(flips)], 2)
         if self.mask is not None:
-            waves[:, :, :2] *= self._scale
-        return torch.cat([self.places.draw(count), waves, phase, flip], 2)
+            strokes[:, :, SIZE] *= self._scale
+        strokes[:, :, SIZE].mul_(math.sqrt(area * self.height * self.width)).round_().clamp_(min=1)
+        return strokes
 
     def draw_by_deap(
         self, stock: StockOperator, brood: int, area: float, flips: float = 0
@@ -140,10 +133,6 @@ class Strokes(InRounds):
 
     def learn(self, strokes: Tensor, rewards: Tensor, known: Tensor) -> None:
         """Take in the `known` (searches, offspring) rewards, zero or more on any scale."""
-        self._note(strokes, rewards, known)
-
-    def _learn_round(self, generations: int, /, *noted: Tensor) -> None:
-        (strokes, rewards, known), self._likely_slopes = noted, None
         lessons = torch.stack([rewards.masked_fill(~known, 0), known], 2)
         self.sums = self.sums + lessons.sum(1, keepdim=True)
         total, answers = self.sums.unbind(2)
@@ -153,19 +142,16 @@ class Strokes(InRounds):
         self.places.learn(strokes[:, :, CENTRE], lessons)
         strokes, lessons = strokes.flatten(0, 1), lessons.flatten(0, 1)
         painted = lessons.addcmul_(lessons, strokes[:, FLIPS, None], value=-1)
-        fade = max(0.97**generations, 1 - len(strokes) / MEMORY)
+        fade = max(0.97, 1 - len(strokes) / MEMORY)
         self._tallies.addmm_(painted.T, self._one_hot[strokes[:, TEXTURE].long()], beta=fade)
 
     def likely_slopes(self) -> Tensor:
         """(searches, 1, H, W) sizes of about 1, from what the strokes have found at each place."""
-        if self._likely_slopes is not None and len(self._likely_slopes) == len(self.sums):
-            return self._likely_slopes
         sizes = self.places.odds().sqrt_()[:, None]
         sizes = sizes.div_(sizes.mean((2, 3), True))
         if sizes.shape[2:] != (self.height, self.width):
             sizes = F.interpolate(sizes, (self.height, self.width))
-        self._likely_slopes = sizes if self.mask is None else sizes.mul_(self.mask)
-        return self._likely_slopes
+        return sizes if self.mask is None else sizes.mul_(self.mask)
 
     def _rows_and_columns(self, lines: Tensor) -> tuple[Tensor, Tensor]:
         """From (N, 2, longest side), two tensors that broadcast to (N, 1, H, W)."""

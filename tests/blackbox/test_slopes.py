@@ -41,7 +41,7 @@ def test_the_spectrum_does_not_collapse_into_the_band_that_the_steps_favour():
         changes = (steps @ truth.flatten(1)[:, :, None])[:, :, 0]
         changes += changes.std() * torch.randn(50, 1, generator=generator)
         slopes.learn(steps, changes, changes.isfinite(), torch.ones_like(truth))
-    assert slopes.spectrum._powers[:6].min() > 0.3
+    assert slopes._powers[:6].min() > 0.3
 
 
 def test_each_search_comes_to_choose_what_pays_for_it():
