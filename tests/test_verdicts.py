@@ -26,7 +26,7 @@ import evo_attack as ea
 net = ea.load_model("demo:mnist").network
 def dark(x): return net(x / 255)
 def constant(x): return torch.eye(10)[1].expand(len(x), 10)
-def rounded(x): return net(x).softmax(1).round(decimals=1)
+def rounded(x): return net(x).softmax(1).round(decimals=2)
 def label(x): return net(x).argmax(1)
 def noisy(x): return net(x) + 0.1 * torch.randn(len(x), 10)
 """

@@ -157,9 +157,7 @@ class MethodContract:
         assert result.queries[:4].tolist() == [1] * 4
         assert summary["clean_accuracy"] == 20 / 24
         assert summary["success_rate"] == fooled / 20
-        # By labels, a search may end near the bound, or before many of its answers have changed.
-        blind = result.detail.count(Detail.BLIND) * (self.options.get("access") == "label")
-        held = 20 - fooled - result.detail.count(Detail.CLOSING_IN) - blind
+        held = 20 - fooled - result.detail.count(Detail.CLOSING_IN)
         assert summary["robust_accuracy"] == (held if self.is_guided else 0) / 24
         assert summary["robust"] + summary["inconclusive"] == 20 - fooled
         assert summary["budget"] == self.budget
