@@ -111,14 +111,14 @@ class _Pool(Executor):
             with torch.no_grad():
                 outputs = self.session.scores(images, requests[0].batch_size, resend)
         except (ModelError, torch.OutOfMemoryError, QueriesExhausted) as error:
-            if len(batch) > 1:
-                self._most_that_fit = len(images) // 2
+            if len(batch) == 1:
+                (runner,) = batch
+                self._resume(runner, runner.throw, error)
+                return
+            self._most_that_fit = len(images) // 2
             sent = len(images) - getattr(error, "unsent", 0)
             for (runner, request), size in zip(batch.items(), sizes, strict=True):
-                if len(batch) > 1:
-                    self._try_alone(runner, request, sent=min(max(sent, 0), size))
-                else:
-                    self._resume(runner, runner.throw, error)
+                self._try_alone(runner, request, sent=min(max(sent, 0), size))
                 sent -= size
         else:
             for runner, own in zip(batch, outputs.split(sizes), strict=True):

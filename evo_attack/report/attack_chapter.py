@@ -61,12 +61,13 @@ def attack_chapter(folder: RunFolder) -> Chapter:
         *((f"Status: {status}", f"{statuses[status]:,}") for status in Status),
         *query_rows(summary),
     ]
-    curves = {summary["threat"]: curve(rows, summary)}
-    charts = [Picture.of_plot(plots.success_against_queries(curves), "Success against queries")]
     if summary.get("success_by_area"):
         plot = plots.success_against_area(summary["success_by_area"])
         plot.savefig(folder.file("success-by-area.png"), dpi=120)
         charts = [Picture.of_plot(plot, "Success against the patch's area")]
+    else:
+        plot = plots.success_against_queries({summary["threat"]: curve(rows, summary)})
+        charts = [Picture.of_plot(plot, "Success against queries")]
     attacked = [row for row in rows if is_attacked(row)]
     fooled = [row for row in rows if row["adversarial"]]
     sections = [
