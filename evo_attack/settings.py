@@ -196,7 +196,7 @@ class LocalEngineSettings:
 
     Attributes:
         batch_size: The most images in one call to the model. By default it follows from the
-            image size and the device.
+            image size, the device and the network.
         device: Such as cpu or cuda:1. By default CUDA, where there is one.
         compile: Run the model through torch.compile, which repays only a long run.
     """

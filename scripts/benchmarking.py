@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import evo_attack as ea
 from evo_attack.data.image_format import Shape
-from evo_attack.models.devices import choose_device, default_batch_size
+from evo_attack.models.devices import choose_device
 from evo_attack.models.layouts import arranged
 
 
@@ -34,6 +34,14 @@ class Plain(nn.Module):
         self.shift = nn.Parameter((black - mean) / std, requires_grad=False)
         self.normalise = bool((self.scale != 1).any() or self.shift.any())
         self.to(self.device).eval()
+        self._batch_sizes: dict[Shape, int] = {}
+
+    def batch_size(self, shape: Shape) -> int:
+        """The one that we choose. A peer gets it too, so that no lead comes from that."""
+        if shape not in self._batch_sizes:
+            clean = ea.attack(self, torch.zeros(1, *shape), budget=1, device=str(self.device))
+            self._batch_sizes[shape] = clean.settings["batch_size"]
+        return self._batch_sizes[shape]
 
     def forward(self, images: Tensor) -> Tensor:
         inputs = images * self.scale + self.shift if self.normalise else images
@@ -64,7 +72,7 @@ class BareRate:
 
     def __init__(self, model: ea.Model, shape: Shape) -> None:
         self.model = Plain(model).to(memory_format=torch.channels_last)
-        usual = default_batch_size(shape, self.model.device)
+        usual = self.model.batch_size(shape)
         batches = [
             torch.rand(size, *shape, device=self.model.device).to(memory_format=torch.channels_last)
             for size in (usual // 2, usual, usual * 2)

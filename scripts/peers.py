@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 import evo_attack as ea
 from evo_attack.methods.base import Method
-from evo_attack.models.devices import default_batch_size
 
 
 class _Finished(Exception):
@@ -46,8 +45,7 @@ class CountingModel(nn.Module):
 
 
 def _in_batches(model: Plain, images: Tensor) -> Tensor:
-    """Of our size, so that no peer is slowed by batches that overflow the cache."""
-    size = default_batch_size(images.shape[1:], model.device)
+    size = model.batch_size(images.shape[1:])
     return torch.cat([model(batch) for batch in images.split(size)])
 
 

@@ -20,7 +20,6 @@ from peers import PEERS, Outcome, run_batched_square, run_peer
 from torch import Tensor
 
 import evo_attack as ea
-from evo_attack.models.devices import default_batch_size
 
 
 class Race(NamedTuple):
@@ -116,7 +115,7 @@ def _wrong(model: Plain, images: Tensor, labels: Tensor) -> int:
 
 def _same_steps(race: Race, attack: Attack, seconds: float) -> Finish:
     """With the clean and the final answers, without which there is no success rate."""
-    size = 1 if race.alone else default_batch_size(race.images.shape[1:], race.model.device)
+    size = 1 if race.alone else race.model.batch_size(race.images.shape[1:])
     fooled, began = 0, now()
     for number, (images, labels) in enumerate(
         zip(*(t.split(size) for t in _floats(race)), strict=True)

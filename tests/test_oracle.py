@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import evo_attack as ea
 from evo_attack.models.devices import BatchSizes, default_batch_size
@@ -75,6 +76,56 @@ def test_the_default_batch_follows_from_a_rule():
     cpu, gpu = torch.device("cpu"), torch.device("cuda")
     assert [default_batch_size((3, side, side), cpu) for side in (32, 224)] == [64, 4]
     assert [default_batch_size((3, side, side), gpu) for side in (32, 224)] == [16384, 256]
+
+
+class Counted(nn.Module):
+    """For 32x32 images, of which 64 go into a first call."""
+
+    def __init__(self, width, most=None):
+        super().__init__()
+        torch.manual_seed(0)
+        stride = 1 if width > 4 else 4
+        self.layers = nn.Sequential(
+            nn.Conv2d(3, width, 1, stride), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        )
+        self.calls, self.most = [], most
+
+    def forward(self, x):
+        self.calls.append(len(x))
+        if len(x) > (self.most or len(x)):
+            raise ValueError("too many images")
+        return self.layers(x)
+
+
+def attack_in_one_unit(model, **options):
+    images = torch.rand(700, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    return ea.attack(
+        model, images.mul(255).byte(), budget=4, unit_size=700, device="cpu", **options
+    )
+
+
+def test_a_light_network_gets_larger_batches_and_the_same_results(tmp_path):
+    light, heavy, told = Counted(4), Counted(64), Counted(4)
+    result = attack_in_one_unit(light, out=tmp_path)
+    assert max(light.calls) == result.settings["batch_size"] == 512
+    assert ea.load_result(tmp_path).settings == result.settings
+    assert attack_in_one_unit(light, out=tmp_path).settings == result.settings
+    assert same_results(result, attack_in_one_unit(told, batch_size=64)) and max(told.calls) == 64
+    assert attack_in_one_unit(heavy).settings["batch_size"] == max(heavy.calls) == 64
+
+
+def test_a_function_keeps_the_first_batch_size_since_its_work_is_unknown():
+    model = Counted(4)
+    attack_in_one_unit(lambda images: model(images))
+    assert max(model.calls) == 64
+
+
+def test_a_network_that_refuses_larger_batches_goes_back_to_the_first_size():
+    model = Counted(4, most=64)
+    result = attack_in_one_unit(model)
+    assert result.overhead == {"larger batch refused": 512}
+    assert result.summary()["total_queries"] == sum(model.calls)
+    assert same_results(result, attack_in_one_unit(Counted(4)))
 
 
 @given(

@@ -26,10 +26,24 @@ def choose_device(name: str | None, network: object) -> torch.device:
 
 
 def default_batch_size(shape: Shape, device: torch.device) -> int:
-    """A power of two whose activations fit a CPU's cache, or fill a GPU."""
+    """A power of two with which a usual network fits a CPU's cache, or fills a GPU."""
     pixels, fewest, most = (2**16, 4, 1024) if device.type == "cpu" else (2**24, 8, 16384)
-    fitting = max(1, pixels // (shape[1] * shape[2]))
-    return min(max(1 << (fitting.bit_length() - 1), fewest), most)
+    return min(max(_power_of_two_within(pixels // (shape[1] * shape[2])), fewest), most)
+
+
+def batch_size_by_activations(activations: list[int], images: int) -> int:
+    """For a CPU, from the values that each of a network's operations gave for so many images.
+
+    Larger batches share out the fixed cost of an operation, until the usual activation leaves the
+    cache, the widest needs fresh pages each time, or a gradient must keep too many.
+    """
+    total = sum(activations)
+    room = min(2**20 * len(activations) / total, 2**23 / max(activations), 2**27 / total)
+    return min(_power_of_two_within(int(room * images)), 1024)
+
+
+def _power_of_two_within(count: int) -> int:
+    return 1 << (max(count, 1).bit_length() - 1)
 
 
 def batch_size_for(

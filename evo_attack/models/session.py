@@ -23,7 +23,7 @@ from evo_attack.errors import (
 from evo_attack.models.backend import Backend, Dispatch, Resend
 from evo_attack.models.borrowing import ModuleGuard
 from evo_attack.models.description import Description
-from evo_attack.models.devices import BatchSizes, choose_device
+from evo_attack.models.devices import BatchSizes, batch_size_by_activations, choose_device
 from evo_attack.models.layouts import arranged
 from evo_attack.models.outputs import OutputReader
 from evo_attack.models.torch_calls import CallWatcher, DifferentiableRecurrence
@@ -39,6 +39,7 @@ class Session:
         device: Where the caller keeps its tensors, and where scores come back.
         rounding: The relative error to expect between two answers to the same image.
         most_that_fit: The batch size to which a lack of memory has driven the run.
+        roomy_batch: The batch size for which the first call has shown room, or else 0.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Session:
         self.model, self.device = model, device
         self.layout = torch.contiguous_format
         self.most_that_fit: int | None = None
+        self.roomy_batch = 0
         backend = model.network if isinstance(model.network, Backend) else None
         self.batches_per_call = backend.batches_per_call if backend else 1
         self.reader, self._takes_numpy = OutputReader(model), model.input_type == "numpy"
@@ -224,6 +226,8 @@ class Session:
         is_free = self.model.batch_limits[0] == 1
         if self.network_device.type != "cpu" and self._guard.has_convolutions and is_free:
             self._sizes = BatchSizes()
+        if self.network_device.type == "cpu" and watcher.saw_layers and _shows_its_work(network):
+            self.roomy_batch = batch_size_by_activations(watcher.activations, len(inputs))
 
         def ready(call: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return partial(_with_recurrent_gradients, call) if watcher.is_recurrent else call
@@ -265,6 +269,13 @@ def _with_recurrent_gradients(network: Callable[[Tensor], Any], inputs: Any) -> 
     needs_gradient = isinstance(inputs, Tensor) and inputs.requires_grad
     with DifferentiableRecurrence() if needs_gradient else nullcontext():
         return network(inputs)
+
+
+def _shows_its_work(network: object) -> bool:
+    """A function may call anything, and TorchScript's operations cannot be watched."""
+    return isinstance(network, nn.Module) and not any(
+        isinstance(module, torch.jit.ScriptModule) for module in network.modules()
+    )
 
 
 def _is_quantised(network: nn.Module) -> bool:

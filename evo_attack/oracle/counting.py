@@ -25,6 +25,7 @@ from evo_attack.oracle.statistics import LOST, QueryStats, Recorder
 from evo_attack.settings import Access, EngineSettings, classes_shown
 
 UNLIMITED = 2**62
+MOST_GROWTH = 8
 MOST_SCORES_AT_ONCE = 2**24
 MOST_JOURNALLED = 2**14
 """Numbers per answer. Larger ones, such as a segmentation's, would soon fill a disk."""
@@ -65,8 +66,8 @@ class Oracle:
         self.device, self.shape = session.device, shape
         self._fewest, self._resending = session.model.batch_limits[0], Lock()
         self._recorder, earlier = recorder or Recorder(), earlier or QueryStats()
-        self.batch_size = batch_size_for(session.model, shape, self.device, engine)
-        self.batch_size = min(self.batch_size, session.most_that_fit or self.batch_size)
+        self._first_batch_size = batch_size_for(session.model, shape, self.device, engine)
+        self._batch_may_grow = engine.batch_size is None
         self._kind = OutputKind(session.model.outputs, earlier.outputs)
         self._columns, self._varies = earlier.columns, earlier.varies
         self._graded, self._output_shape = earlier.graded, earlier.shape
@@ -93,6 +94,14 @@ class Oracle:
     def budget(self) -> int:
         """Of each open search."""
         return self._budget
+
+    @property
+    def batch_size(self) -> int:
+        """The most images in a call, by what the calls so far have shown."""
+        session, first = self._session, self._first_batch_size
+        roomy = min(session.roomy_batch * self._batch_may_grow, MOST_GROWTH * first)
+        limits = session.model.batch_limits[1], session.most_that_fit
+        return min([max(first, roomy), *filter(None, limits)])
 
     @property
     def spent(self) -> Tensor:
@@ -148,6 +157,7 @@ class Oracle:
             self._varies,
             self._graded,
             self._output_shape,
+            batch_size=self.batch_size,
         )
 
     @property
@@ -379,8 +389,9 @@ class Oracle:
             cause = None
         elif is_out_of_memory(error):
             cause = "out of memory" if min(count, self.batch_size) > self._fewest else None
-            self.batch_size = max(self._fewest, min(count, self.batch_size) // 2)
-            self._session.most_that_fit = self.batch_size
+            self._session.most_that_fit = max(self._fewest, min(count, self.batch_size) // 2)
+        elif self._session.roomy_batch and count > self._first_batch_size:
+            cause, self._session.roomy_batch = "larger batch refused", 0
         else:
             cause = self._session.fall_back(error, self._may_leave_device)
         if cause is None:

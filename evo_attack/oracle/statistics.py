@@ -25,6 +25,7 @@ class QueryStats:
     shape: Sequence[int] | None = None
     surrogate_passes: int = 0
     surrogate_seconds: float = 0
+    batch_size: int | None = None
 
     @classmethod
     def of_overhead(cls, cause: str, sent: int) -> QueryStats:
@@ -48,6 +49,7 @@ class QueryStats:
             self.shape if later.shape is None else later.shape,
             self.surrogate_passes + later.surrogate_passes,
             self.surrogate_seconds + later.surrogate_seconds,
+            later.batch_size or self.batch_size,
         )
 
     def about_model(self) -> dict[str, Any]:

@@ -177,13 +177,14 @@ class AttackRun:
                     self._run_units(units, make_search, customise, executor, folder)
             except NoGradients as reason:
                 raise self.method.lacks_gradients(reason) from reason
+        used["batch_size"] = self.store.stats.batch_size or used["batch_size"]
         result = self._result(folder, used, time.perf_counter() - began)
         if folder and folder.finished:
             return folder.read_back(result)
         if folder:
             if result.patch:
                 save_png(result.patch.image, folder.file("patch.png"))
-            folder.update(**self._description(), summary=result.summary())
+            folder.update(**self._description(), settings=used, summary=result.summary())
         return result
 
     def require_same_model(self, folder: RunFolder, room: int | None) -> None:

@@ -65,7 +65,7 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
         max_queries=limits.max_queries, recorder=context.recorder, earlier=earlier,
     )  # fmt: skip
     used = asdict(limits) | asdict(task.engine) | {"seed": task.seed, "shape": list(task.shape)}
-    used.update(batch_size=oracle.batch_size, device=str(oracle.device))
+    used["device"] = str(oracle.device)
     used["classes"] = None if task.classes is None else task.classes.tolist()
     generator = Generator(oracle.device).manual_seed(derived_seed(task.seed, 0))
     evaluator = ArchiveEvaluator(oracle, generator, task.classes, limits)
@@ -115,7 +115,7 @@ def fool_once(task: FoolingTask, context: JobContext) -> tuple[Fooled, QueryStat
         history=history,
         genomes=None if isinstance(task.encoding, Canvas) else elites.to("cpu"),
         encoding=task.encoding,
-        settings=used,
+        settings=used | {"batch_size": oracle.batch_size},
         notes=_notes(search, history),
         seconds=time.perf_counter() - began,
         folder=None,
