@@ -18,6 +18,7 @@ from evo_attack.results.formatting import (
     classes_covered,
     conditions,
     interval_text,
+    is_universal_patch,
     query_rows,
     share,
     target_matrix,
@@ -39,7 +40,7 @@ def attack_chapter(folder: RunFolder) -> Chapter:
     aim = "" if record["settings"]["target"] is None else " towards a chosen class"
     aim += conditions(summary)
     searches = "pairs of image and target" if len(rows) > summary["images"] else "images"
-    is_patch = "success_by_area" in summary
+    is_patch = is_universal_patch(summary)
     stronger = "A better placement" if is_patch else "A larger budget"
     verdict = [
         on_clean_images(name, summary, summary["answered"], summary),
@@ -192,7 +193,8 @@ def attack_seeds_chapter(runs: Sequence[RunFolder]) -> Chapter:
     first, seeds = summary["runs"][0], summary["seeds"]
     verdict = [on_clean_images(record["model"]["name"], first, first["answered"], first)]
     if rate := summary["spread"].get("success_rate"):
-        interval = f", with a 95% interval of {interval_text(rate['interval'])}" * (len(runs) > 1)
+        interval = f", with a 95% interval of {interval_text(rate['interval'])}"
+        interval *= rate["least"] < rate["most"]
         verdict.append(
             f"Under {first['threat']}{conditions(first)}, a run's success rate is "
             f"{rate['mean']:.1%} on average{interval}."
@@ -202,7 +204,7 @@ def attack_seeds_chapter(runs: Sequence[RunFolder]) -> Chapter:
         for seed, rows, own in islice(zip(seeds, tables, summary["runs"], strict=True), MOST_CURVES)
     }
     charts = []
-    if "success_by_area" not in first:
+    if not is_universal_patch(first):
         charts = [Picture.of_plot(plots.success_against_queries(curves), "Success against queries")]
     meaning = "The intervals show what the seed alone changes, since all runs had the same images."
     each = [

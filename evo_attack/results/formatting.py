@@ -21,9 +21,13 @@ def share(count: int, total: int) -> str:
     return f"{count:,} of {total:,}" + (f" ({count / total:.1%})" if total else "")
 
 
+def is_universal_patch(summary: Mapping[str, Any]) -> bool:
+    return "success_by_area" in summary
+
+
 def within(figures: Mapping[str, Any]) -> str:
     """The budget that the searches reached. Under `max_queries` some may have had less."""
-    if "success_by_area" in figures:  # a universal patch has one try, whatever the budget
+    if is_universal_patch(figures):  # which has one try, whatever the budget
         return "at one random placement"
     least, most = figures["least_budget"], figures["budget"]
     return f"within {f'{least:,} to ' if least < most else ''}{most:,} queries"

@@ -69,6 +69,8 @@ def spread_rows(summary: Mapping[str, Any]) -> list[tuple[str, ...]]:
             " to ".join(map(form.format, ends or ()))
             for ends in (own["interval"], (own["least"], own["most"]))
         )
+        if interval and own["least"] == own["most"]:  # no width would claim a certainty
+            interval = "none: the runs agree"
         rows.append((name, form.format(own["mean"]), interval, extremes))
     return rows
 

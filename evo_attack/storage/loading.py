@@ -32,6 +32,7 @@ from evo_attack.results.audit import Audit
 from evo_attack.results.base import Note, notes_of
 from evo_attack.results.comparison import Comparison, Trial
 from evo_attack.results.fooling import Fooled
+from evo_attack.results.formatting import is_universal_patch
 from evo_attack.results.least_changes import LeastChanges
 from evo_attack.results.training import Trained
 from evo_attack.storage.attack_store import restored_rows, saved_units, unfooled
@@ -106,7 +107,7 @@ def _attack(folder: RunFolder, record: Record) -> Result:
     history += [
         {"unit": at, **line} for at, (_, values) in enumerate(units) for line in values["history"]
     ]
-    if "success_by_area" in summary:
+    if is_universal_patch(summary):
         with Image.open(folder.file("patch.png")) as picture:
             image = torch.from_numpy(np.array(picture)).permute(2, 0, 1)
         patch = TrainedPatch(

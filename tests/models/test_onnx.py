@@ -36,6 +36,26 @@ def test_each_form_of_input_gives_the_modules_results(tmp_path, form, options):
     assert os.environ["ORT_DISABLE_TELEMETRY"]
 
 
+def test_a_call_that_fails_counts_only_the_batches_that_ran(tmp_path, monkeypatch):
+    model = ea.load_model(export_linear(tmp_path / "m.onnx"))
+    runtime, received = model.network._session, []
+
+    def run_with_one_failure(names, inputs, run=runtime.run):
+        received.append(len(*inputs.values()))
+        if len(received) == 12:
+            raise RuntimeError("The device was lost.")
+        return run(names, inputs)
+
+    monkeypatch.setattr(runtime, "run", run_with_one_failure)
+    arguments = model, random_images(30), None, ea.Pixel(2), 40
+    with pytest.raises(ea.ModelError, match="was lost"):
+        ea.attack(*arguments, batch_size=4, out=tmp_path / "run")
+    assert len(received) == 12
+    result = ea.attack(*arguments, batch_size=4, out=tmp_path / "run")
+    assert result.summary()["total_queries"] == sum(received)
+    assert same_results(result, ea.attack(Linear(), *arguments[1:]))
+
+
 @pytest.mark.parametrize(
     ("sizes", "options", "message"),
     [

@@ -139,6 +139,12 @@ def test_several_seeds_share_their_images_and_give_an_interval(command):
     assert "robust in all 3 runs, within 60" in printed
 
 
+def test_runs_that_agree_claim_no_interval(command):
+    arguments = ("fgsm", "demo:mnist", "demo:mnist", "--limit", 10, "--runs", 2, "--out", "two")
+    printed, page = command(*arguments)[1], Path("two/report.html").read_text()
+    assert "runs agree" in printed and "runs agree" in page and "interval of" not in page
+
+
 def test_all_targets_give_a_matrix(command):
     network, images = Linear(), random_images(20)
     result = ea.attack(network, images, ea.FGSM(4 / 255), target="all")
