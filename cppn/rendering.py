@@ -120,15 +120,15 @@ def _lay_out(population: Population) -> tuple[list[_Layer], Tensor, int]:
     target = genome * slots + targets[genome, link]
 
     # Depth is counted back from the outputs, which leaves out the nodes that reach none.
-    depth = is_output.long()
+    depth = torch.where(is_output, 1.0, -torch.inf)
     while True:
-        further = (depth[target] + 1) * (depth[target] > 0)
-        deeper = depth.scatter_reduce(0, source, further, "amax")
+        deeper = depth.scatter_reduce(0, source, depth.index_select(0, target).add_(1), "amax")
         if torch.equal(deeper, depth):
             break
         depth = deeper
         if depth.max() > slots:
             raise ValueError("A genome has a cycle.")
+    depth = depth.clamp_(min=0).long()
 
     nodes = ((depth > 0) & (slot >= len(INPUTS))).nonzero()[:, 0]
     group = (depth[nodes].max() - depth[nodes]) * kinds + activation.flatten()[nodes]
